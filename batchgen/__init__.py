@@ -1,0 +1,1 @@
+"""Offline batch jobs for language models."""

@@ -1,0 +1,1 @@
+"""Attention over KV slots, as a list of work items."""

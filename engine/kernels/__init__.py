@@ -1,0 +1,1 @@
+"""Triton kernels, and a plain torch twin of each."""

@@ -1,0 +1,31 @@
+"""Which checkpoints the decoder runs. Imports no torch, so a job can ask before it loads anything."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchgen.engine.request import EngineError
+
+ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+# The kinds left out change with the sequence's length, which would tie a cached prefix to one row.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def check_supported(config: Mapping[str, Any]) -> None:
+    """Refuse, by name, whatever in a config.json the decoder would not compute as transformers does."""
+    architecture = (config.get("architectures") or [config.get("model_type", "unnamed")])[0]
+    if architecture not in ARCHITECTURES:
+        raise EngineError(f"the architecture {architecture} is not supported; use one of {', '.join(ARCHITECTURES)}")
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method", "unnamed")
+        raise EngineError(f"checkpoints quantised with {method} are not supported; use the unquantised model")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    features = {
+        "RoPE scaling": (rope.get("rope_type", rope.get("type", "default")), ROPE_TYPES),
+        "partial_rotary_factor": (rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)), (1,)),
+        "hidden_act": (config.get("hidden_act", "silu"), ("silu",)),
+        "use_sliding_window": (bool(config.get("use_sliding_window")), (False,)),
+        "mlp_bias": (bool(config.get("mlp_bias")), (False,)),
+    }
+    for name, (value, supported) in features.items():
+        if value not in supported:
+            raise EngineError(f"{architecture} with {name} = {value} is not supported")

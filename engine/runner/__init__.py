@@ -1,0 +1,1 @@
+"""The device side of the engine: row state, KV memory, CUDA graphs and sampling."""

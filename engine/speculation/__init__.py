@@ -1,0 +1,1 @@
+"""Speculative decoding: guessing tokens, and deciding how many guesses to verify."""
