@@ -1,0 +1,1 @@
+"""The output folder, which is also the checkpoint. A run starts at `folder.open_output`."""

@@ -1,0 +1,139 @@
+"""A run's claim on a share of the work, which keeps a second run from doing it again.
+
+Claims are numbered files, and the highest number counts. To take over is to create the next number, so of several
+runs that find the same dead claim only one wins.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import socket
+import threading
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from batchgen.pipeline.errors import BatchgenError, RunAgainLater
+from batchgen.pipeline.output.manifest import STATE_FOLDER
+from batchgen.pipeline.output.store import MissingFile, Store
+
+HEARTBEAT_SECONDS = 10.0
+EXPIRY_SECONDS = 60.0
+WHOLE_JOB = "0of1"  # the share of a run that has no shards
+
+
+@dataclass(frozen=True)
+class Holder:
+    run: str
+    host: str
+    pid_space: str  # hosts and containers may share a name, and still not see each other's processes
+    pid: int
+    heartbeat: float  # seconds since the epoch
+    released: bool = False
+
+    def is_live(self) -> bool:
+        if self.released or time.time() - self.heartbeat > EXPIRY_SECONDS:
+            return False
+        return (self.host, self.pid_space) != (socket.gethostname(), _pid_space()) or _is_running(self.pid)
+
+
+class Claim:
+    """Takes the claim, or raises `RunAgainLater`, and keeps it alive until `release`."""
+
+    def __init__(self, store: Store, share: str) -> None:
+        self._store = store
+        self.share = share
+        self.holder = Holder(secrets.token_hex(8), socket.gethostname(), _pid_space(), os.getpid(), time.time())
+        self._number = self._take()
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="batchgen-claim", daemon=True)
+        self._heart.start()
+
+    def confirm(self, patience: float) -> None:
+        """Raises if another run took over, as it may while this one is suspended or cut off from the store."""
+        if max(_numbers(self._store.with_patience(patience), self.share), default=None) != self._number:
+            raise taken_over(self._store)
+
+    def release(self, seconds: float) -> None:
+        """Waits no longer than `seconds` for the store, since a claim also clears by itself."""
+        self._released.set()
+        self._heart.join(seconds)
+
+    def _take(self) -> int:
+        while True:
+            last, holder = last_claim(self._store, self.share)
+            if holder and holder.is_live():
+                raise RunAgainLater(
+                    f"Another run is working on {self._store.name}: process {holder.pid} on {holder.host}, last heard "
+                    f"from {max(0, time.time() - holder.heartbeat):.0f} s ago. Nothing was done. If that run has died, "
+                    f"its claim clears after {EXPIRY_SECONDS:.0f} s of silence."
+                )
+            name = _claim_name(self.share, last + 1)
+            if not self._store.create(name, self._record()):
+                continue
+            if self._store.create(name, self._record()):
+                raise BatchgenError(f"{self._store.name} ignores conditional writes, so runs could repeat rows there.")
+            # Old claims are removed, so a slow run may have created a number that others have since passed.
+            *older, newest = sorted(_numbers(self._store, self.share))
+            if newest == last + 1:
+                for number in older:
+                    self._store.remove(_claim_name(self.share, number))
+                return newest
+
+    def _beat(self) -> None:
+        released = False
+        while not released:
+            released = self._released.wait(HEARTBEAT_SECONDS)
+            with contextlib.suppress(BatchgenError):  # a store that stays down is reported by the next commit
+                if self._number in _numbers(self._store, self.share):  # do not bring back a folder that was deleted
+                    self._store.replace(_claim_name(self.share, self._number), self._record(released))
+
+    def _record(self, released: bool = False) -> bytes:
+        # The nonce makes each record differ, which the check for conditional writes relies on.
+        record = asdict(replace(self.holder, heartbeat=time.time(), released=released))
+        return json.dumps({"holder": record, "nonce": secrets.token_hex(4)}).encode()
+
+
+def taken_over(store: Store) -> RunAgainLater:
+    return RunAgainLater(f"This run no longer holds {store.name}: another took it over. Run the same command later.")
+
+
+def last_claim(store: Store, share: str) -> tuple[int, Holder | None]:
+    """The number and holder of the claim that counts, live or not."""
+    while numbers := _numbers(store, share):
+        try:
+            return max(numbers), Holder(**json.loads(store.read(_claim_name(share, max(numbers))))["holder"])
+        except MissingFile:
+            continue  # a newer claim has just removed it
+        except (ValueError, KeyError, TypeError):
+            return max(numbers), None  # a live holder would have written it whole
+    return 0, None
+
+
+def _numbers(store: Store, share: str) -> list[int]:
+    pattern = re.compile(rf"claim-{share}-(\d+)\.json")
+    return [int(match[1]) for name in store.names(STATE_FOLDER) if (match := pattern.fullmatch(name))]
+
+
+def _claim_name(share: str, number: int) -> str:
+    return f"{STATE_FOLDER}/claim-{share}-{number:06d}.json"
+
+
+def _pid_space() -> str:
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:  # not Linux
+        return ""
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+        # A killed process keeps its number until its parent waits for it.
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    except ProcessLookupError:
+        return False
+    except OSError:  # another user's process, or no /proc
+        return True

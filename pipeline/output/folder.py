@@ -1,0 +1,140 @@
+"""An output folder as a run uses it.
+
+with open_output(url, settings, inputs) as output:       # claims it; refuses a different job
+    date = output.remember("date", today)                # the first run's value
+    todo = [file for file in inputs if not output.is_complete(file.source)]
+    output.finished.counts(source, rows)                 # what to skip while reading
+    output.record_sizes({source: (rows, results)})       # once files have been read to their end
+    output.resolve({"dtype": info.dtype})                # once the engine has loaded, before any result
+    schema = output.remember_schema(result_schema(...))
+    writer = output.start_writing(schema)
+    writer.add(table)
+output.totals()                                          # leaving the block commits, also after an exception
+"""
+
+import base64
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from batchgen.pipeline.errors import BatchgenError, UsageError
+from batchgen.pipeline.output.claim import WHOLE_JOB, Claim
+from batchgen.pipeline.output.finished import Finished
+from batchgen.pipeline.output.manifest import STATE_FOLDER, InputRecord, Manifest, remove_manifest
+from batchgen.pipeline.output.parts import Totals, list_parts
+from batchgen.pipeline.output.store import Store, in_parallel, open_store
+from batchgen.pipeline.output.writer import PartWriter
+
+
+class Output:
+    """Its methods may be called from any thread."""
+
+    def __init__(
+        self, store: Store, claim: Claim, manifest: Manifest, finished: Finished, stopping: Callable[[], bool]
+    ) -> None:
+        self.name = store.name
+        self.finished = finished
+        self._store, self._claim, self._manifest, self._stopping = store, claim, manifest, stopping
+        self._lock = threading.Lock()
+        self._writer: PartWriter | None = None
+
+    def resolve(self, settings: Mapping[str, Any]) -> None:
+        """Records settings that are known late, such as the precision, and refuses those that have changed."""
+        with self._lock:
+            self._manifest.resolve(settings)
+
+    def remember(self, name: str, value: Any) -> Any:
+        """The JSON value that the first run gave under this name."""
+        with self._lock:
+            return self._manifest.remember(name, value)
+
+    def remember_schema(self, schema: pa.Schema, name: str = "schema") -> pa.Schema:
+        """The schema that the first run gave under this name."""
+        text = self.remember(name, base64.b64encode(schema.serialize()).decode())
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+    def record_sizes(self, sizes: Mapping[str, tuple[int, int | None]]) -> None:
+        """Notes the rows of whole files, and their results (the sum of each row's `n`) if known.
+
+        A call that brings news writes a file, so give many sources at a time.
+        """
+        with self._lock:
+            self._manifest.record_sizes(sizes)
+
+    def recorded(self, source: str) -> InputRecord:
+        return self._manifest.inputs[source]
+
+    def is_complete(self, source: str) -> bool:
+        """Whether the file needs no reading, because all its results were there when the run began."""
+        return self.recorded(source).results == self.finished.results(source)
+
+    def start_writing(self, schema: pa.Schema, commit_every: float | None = None) -> PartWriter:
+        """Call it once. By default the time between commits grows from 10 s to 2 minutes as the run goes on."""
+        self._writer = PartWriter(self._store, self._claim, self.finished, schema, commit_every, self._stopping)
+        return self._writer
+
+    def totals(self) -> Totals:
+        """All that is committed, by this run and earlier ones."""
+        return sum((footer.totals for footer in list(self.finished.footers.values())), Totals())
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+@contextlib.contextmanager
+def open_output(
+    url: str | os.PathLike[str],
+    settings: Mapping[str, Any],
+    inputs: Sequence[InputRecord],
+    *,
+    overwrite: bool = False,
+    retry_errors: bool = False,
+    stopping: Callable[[], bool] = lambda: False,
+) -> Iterator[Output]:
+    """Claims a folder for one run. An unwritable folder fails here.
+
+    `settings` is JSON that holds all that decides results, under names that the user knows. None means "not set".
+    Once `stopping` returns true, as after a signal, nothing waits more than a few seconds for a slow store.
+    """
+    store = open_store(url)
+    _refuse_foreign_data(store)
+    claim = Claim(store, WHOLE_JOB)
+    try:
+        manifest, parts = _prepare(store, claim, overwrite)
+        finished = Finished(store, parts, retry_errors)
+        manifest.begin(settings, inputs, finished.has_any)
+        with contextlib.closing(Output(store, claim, manifest, finished, stopping)) as output:
+            yield output
+    finally:
+        claim.release(seconds=0.5 if stopping() else 5.0)
+
+
+def _refuse_foreign_data(store: Store) -> None:
+    names = store.names()
+    foreign = sorted({name for name in names if name.endswith(".parquet")}.difference(list_parts(store)))
+    if foreign and STATE_FOLDER not in names:
+        raise UsageError(f"{store.name} holds {foreign[0]}, which would be read as results. Choose another output.")
+
+
+def _prepare(store: Store, claim: Claim, overwrite: bool) -> tuple[Manifest, list[str]]:
+    store.remove_unfinished(f"part-{claim.share}-")
+    parts = list_parts(store)
+    if overwrite:
+        in_parallel(store.remove, parts)  # before the manifest, so that a kill leaves a job that can be resumed
+    else:
+        manifest = Manifest(store)
+        if parts and not manifest.exists:
+            raise BatchgenError(
+                f"{store.name} holds results, but {STATE_FOLDER}/manifest.json is missing. "
+                "Restore it, or start again with --overwrite."
+            )
+        if parts:
+            return manifest, parts
+    # With no result to disagree with, what an earlier run meant to do binds nobody.
+    remove_manifest(store)
+    return Manifest(store), []

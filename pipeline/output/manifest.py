@@ -1,0 +1,158 @@
+"""What decides a job's results, kept so that a resumed run can be refused if it differs.
+
+The manifest is a log: `manifest.json`, then `manifest-000001.json` and so on for what later became known. Entries are
+created exclusively and never changed, so when two runs add one at once, the loser reads it and checks again.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from batchgen.pipeline.errors import BatchgenError, UsageError
+from batchgen.pipeline.output.store import Store, in_parallel
+
+FORMAT_VERSION = 1
+STATE_FOLDER = "_batchgen"  # Parquet readers skip names that start with an underscore
+_ENTRY = re.compile(r"manifest(?:-(\d{6,}))?\.json")
+
+
+@dataclass(frozen=True)
+class InputRecord:
+    source: str  # its name in the `source` column
+    location: str  # a `Location.name`, where `export` looks for it
+    identity: Any  # JSON that changes with the contents, and not when the file is moved
+    rows: int | None = None  # known once the file has been read to its end
+    results: int | None = None  # the sum of its rows' samples
+
+
+class Manifest:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._entries = 0
+        self.settings: dict[str, Any] = {}
+        self.resolved: dict[str, Any] = {}  # settings that are known only once the model has loaded
+        self.facts: dict[str, Any] = {}
+        self.inputs: dict[str, InputRecord] = {}  # in the order first seen
+        self._read_new_entries()
+
+    @property
+    def exists(self) -> bool:
+        return self._entries > 0
+
+    def begin(
+        self, settings: Mapping[str, Any], inputs: Sequence[InputRecord], has_results: Callable[[str], bool]
+    ) -> None:
+        """Starts the manifest, or refuses whatever differs from it and adds the new files."""
+        settings = _as_json(settings)
+        inputs = [replace(file, identity=_as_json(file.identity)) for file in inputs]
+
+        def entry() -> dict[str, Any]:
+            if not self.exists:
+                return {"format": FORMAT_VERSION, "settings": settings, "inputs": [asdict(file) for file in inputs]}
+            changes, news = list(_differences(self.settings, settings)), []
+            for file in inputs:
+                old = self.inputs.get(file.source)
+                if old and old.identity == file.identity:
+                    if old.location != file.location:
+                        news.append(replace(old, location=file.location))
+                elif old and has_results(file.source):
+                    changes.append(f"input file {file.source} has changed (now read from {file.location})")
+                else:
+                    news.append(file)
+            self._refuse(changes)
+            return {"inputs": [asdict(file) for file in news]}
+
+        self._append(entry)
+
+    def resolve(self, settings: Mapping[str, Any]) -> None:
+        settings = _as_json(settings)
+
+        def entry() -> dict[str, Any]:
+            known = {name: value for name, value in settings.items() if name in self.resolved}
+            self._refuse(list(_differences({name: self.resolved[name] for name in known}, known)))
+            return {"resolved": {name: value for name, value in settings.items() if name not in known}}
+
+        self._append(entry)
+
+    def remember(self, name: str, value: Any) -> Any:
+        self._append(lambda: {} if name in self.facts else {"facts": {name: value}})
+        return self.facts[name]
+
+    def record_sizes(self, sizes: Mapping[str, tuple[int, int | None]]) -> None:
+        def entry() -> dict[str, Any]:
+            files = [replace(self.inputs[name], rows=size[0], results=size[1]) for name, size in sizes.items()]
+            return {"inputs": [asdict(file) for file in files if file != self.inputs[file.source]]}
+
+        self._append(entry)
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            lines = changes if len(changes) <= 20 else [*changes[:20], f"and {len(changes) - 20:,} more"]
+            raise UsageError(
+                f"{self._store.name} holds results of a different job:\n"
+                + "".join(f"  {line}\n" for line in lines)
+                + "Undo the change to resume, choose another output with -o, or start again with --overwrite."
+            )
+
+    def _append(self, make_entry: Callable[[], dict[str, Any]]) -> None:
+        while any((entry := make_entry()).values()):
+            data = json.dumps(entry, indent=1).encode()
+            if self._store.create(_entry_name(self._entries), data):
+                self._apply(data)
+                return
+            self._read_new_entries()
+
+    def _read_new_entries(self) -> None:
+        numbers = range(self._entries, max(_entry_numbers(self._store), default=-1) + 1)
+        for data in in_parallel(self._store.read, map(_entry_name, numbers)):
+            self._apply(data)
+
+    def _apply(self, data: bytes) -> None:
+        name = f"{self._store.name}/{_entry_name(self._entries)}"
+        try:
+            entry = json.loads(data)
+            if not self.exists and entry["format"] > FORMAT_VERSION:
+                raise BatchgenError(f"{name} has format {entry['format']}, from a newer batchgen. Upgrade to open it.")
+            self.settings.update(entry.get("settings", {}))
+            self.resolved.update(entry.get("resolved", {}))
+            self.facts.update(entry.get("facts", {}))
+            self.inputs.update({file["source"]: InputRecord(**file) for file in entry.get("inputs", [])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BatchgenError(f"{name} is damaged ({error}). Restore it, or start again with --overwrite.") from None
+        self._entries += 1
+
+
+def remove_manifest(store: Store) -> None:
+    # Last entry first, so that what a kill leaves is still a manifest.
+    for number in sorted(_entry_numbers(store), reverse=True):
+        store.remove(_entry_name(number))
+
+
+def _entry_numbers(store: Store) -> list[int]:
+    return [int(match[1] or 0) for name in store.names(STATE_FOLDER) if (match := _ENTRY.fullmatch(name))]
+
+
+def _entry_name(number: int) -> str:
+    return f"{STATE_FOLDER}/manifest-{number:06d}.json" if number else f"{STATE_FOLDER}/manifest.json"
+
+
+def _as_json(value: Any) -> Any:
+    """The value as it will be read back, so that a tuple equals its stored list."""
+    return json.loads(json.dumps(value))
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    # An absent setting equals a null one, so a later release can add settings and still resume older folders.
+    for name in {**old, **new}:
+        was, now = old.get(name), new.get(name)
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from _differences(was, now, f"{prefix}{name}.")
+        elif was != now:
+            yield f"{prefix}{name} was {_show(was)} and is now {_show(now)}"
+
+
+def _show(value: Any) -> str:
+    text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 120 else f"{text[:117]}..."
