@@ -124,6 +124,14 @@ class Manifest:
         self._entries += 1
 
 
+def read_existing_manifest(store: Store) -> Manifest:
+    """For commands that only look at an output."""
+    manifest = Manifest(store)
+    if not manifest.exists:
+        raise UsageError(f"{store.name} is not the output of a run: it has no {_entry_name(0)}.")
+    return manifest
+
+
 def remove_manifest(store: Store) -> None:
     # Last entry first, so that what a kill leaves is still a manifest.
     for number in sorted(_entry_numbers(store), reverse=True):
