@@ -73,14 +73,15 @@ class Claim:
             name = _claim_name(self.share, last + 1)
             if not self._store.create(name, self._record()):
                 continue
+            # Old claims are removed, so a slow run may have created a number that others have since passed.
+            numbers = _numbers(self._store, self.share)
+            if max(numbers, default=None) != last + 1:
+                continue
             if self._store.create(name, self._record()):
                 raise BatchgenError(f"{self._store.name} ignores conditional writes, so runs could repeat rows there.")
-            # Old claims are removed, so a slow run may have created a number that others have since passed.
-            *older, newest = sorted(_numbers(self._store, self.share))
-            if newest == last + 1:
-                for number in older:
-                    self._store.remove(_claim_name(self.share, number))
-                return newest
+            for number in sorted(numbers)[:-1]:
+                self._store.remove(_claim_name(self.share, number))
+            return last + 1
 
     def _beat(self) -> None:
         released = False
