@@ -1,0 +1,1 @@
+"""Rows in and out: from input files to token ids, and from token ids to committed parts."""

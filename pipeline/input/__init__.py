@@ -1,0 +1,1 @@
+"""Input files: `files.find_inputs` lists them, and `reading.read_blocks` gives their records."""

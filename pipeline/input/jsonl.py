@@ -1,0 +1,195 @@
+"""Cuts a JSONL stream into chunks of whole lines, and parses a chunk."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json as arrow_json
+
+from batchgen.pipeline.errors import UsageError
+from batchgen.pipeline.input.block import Block, Column
+from batchgen.pipeline.input.files import InputFile
+from batchgen.pipeline.input.types import JSON_TEXT, values_type
+
+MAX_LINE_BYTES = 64 << 20
+MAX_NESTING = 48  # Parquet readers refuse a schema that is much deeper
+_SAMPLE_BYTES = 8 << 10
+_TOO_LONG = b"\0too long\n"  # stands in for a line over the limit
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_BLANK = b" \t\r\f\v\x1a"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    file: InputFile
+    data: bytes  # whole lines, each with its newline
+    first_line: int  # from 1
+    ends: np.ndarray  # [lines] where each newline is
+    file_bytes: int
+
+
+def read_chunks(file: InputFile, raw: IO[bytes], sizes: Iterator[int]) -> Iterator[Chunk]:
+    magic = raw.read(4)
+    raw.seek(0)
+    codec = next((codec for start, codec in _CODECS.items() if magic.startswith(start)), None)
+    stream = pa.CompressedInputStream(raw, codec) if codec else raw
+    line, position = 1, 0
+    for data in _whole_lines(stream, sizes, file):
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+        yield Chunk(file, data, line, ends, raw.tell() - position)
+        line, position = line + len(ends), raw.tell()
+
+
+def parse_chunk(chunk: Chunk) -> Block:
+    table = _parse_with_arrow(chunk)
+    block = _parse_each_line(chunk) if table is None else _from_table(chunk.file, table)
+    block.file_bytes = chunk.file_bytes
+    return block
+
+
+def count_records(chunk: Chunk) -> int:
+    return _count_objects(chunk) or sum(1 for _ in _records(chunk))
+
+
+def _whole_lines(stream: IO[bytes], sizes: Iterator[int], file: InputFile) -> Iterator[bytes]:
+    data = stream.read(next(sizes)).removeprefix(codecs.BOM_UTF8)
+    _refuse_other_formats(data, file)
+    held: list[bytes | memoryview] = []  # the start of a line that is not complete yet
+    held_bytes = 0
+    while data:
+        end = data.rfind(b"\n") + 1
+        if end and held_bytes + data.find(b"\n") > MAX_LINE_BYTES:
+            yield _TOO_LONG + data[data.find(b"\n") + 1 : end]
+        elif end:
+            yield b"".join([*held, memoryview(data)[:end]])
+        if end:
+            held, held_bytes = [], 0
+        held_bytes += len(data) - end
+        held = [*held, data[end:]] if held_bytes <= MAX_LINE_BYTES else []
+        data = stream.read(next(sizes))
+    if held_bytes:
+        yield b"".join([*held, b"\n"]) if held else _TOO_LONG
+
+
+def _refuse_other_formats(head: bytes, file: InputFile) -> None:
+    """Any of these would otherwise give an error row for every line."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
+        cause = "is UTF-16 or binary. Save it as JSONL in UTF-8"
+    elif re.match(rb"\s*\[", head) and not re.search(rb"\]\s*\n\{", head):
+        cause = "is a JSON array. Write one object a line, for instance with: jq -c '.[]'"
+    elif re.match(rb'\s*\{\s*\n\s*"', head):
+        cause = "spreads an object over several lines. Write one object a line, for instance with: jq -c ."
+    elif re.search(rb"\}\r\{", head):
+        cause = "ends its lines with a carriage return alone. Save it with Unix or Windows line ends"
+    elif head.strip() and not re.search(rb"(?m)^\s*\{", head):
+        cause = "is neither Parquet nor JSONL. If it is CSV or a spreadsheet, convert it to one of the two"
+    else:
+        return
+    raise UsageError(f"{file.location.name} {cause}")
+
+
+def _parse_with_arrow(chunk: Chunk) -> pa.Table | None:
+    """The fast way, which needs no interpreter lock. It takes only chunks whose records are like their first few.
+
+    Arrow's own inference is not used, as it turns text into dates and large integers into floats.
+    """
+    records = _count_objects(chunk)
+    if not records:
+        return None
+    sample_end = chunk.ends[min(np.searchsorted(chunk.ends, _SAMPLE_BYTES), len(chunk.ends) - 1)]
+    if sample_end > 64 * _SAMPLE_BYTES:
+        return None
+    try:
+        kind = values_type([_parse_line(line) for line in chunk.data[:sample_end].split(b"\n") if line.strip()])
+        # A struct has one order of keys, while a template prints a tool's definition in the order written.
+        if kind == JSON_TEXT or not kind.num_fields or _struct_depth(kind) > 2:
+            return None
+        table = arrow_json.read_json(
+            pa.BufferReader(chunk.data),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(chunk.data) + 1),
+            arrow_json.ParseOptions(explicit_schema=pa.schema(kind), unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)  # the parser does not check UTF-8
+    except (ValueError, pa.ArrowException):
+        return None
+    return table if len(table) == records else None
+
+
+def _count_objects(chunk: Chunk) -> int | None:
+    """The lines that are not empty, if each starts and ends with a brace, so that no object can span two."""
+    data = np.frombuffer(chunk.data, np.uint8)
+    starts = np.concatenate([[0], chunk.ends[:-1] + 1])
+    lasts = chunk.ends - 1 - (data[chunk.ends - 1] == ord("\r"))
+    filled = lasts >= starts
+    braced = (data[starts[filled]] == ord("{")) & (data[lasts[filled]] == ord("}"))
+    return len(braced) if braced.all() else None
+
+
+def _struct_depth(kind: pa.DataType) -> int:
+    below = max((_struct_depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
+    return below + pa.types.is_struct(kind)
+
+
+def _from_table(file: InputFile, table: pa.Table) -> Block:
+    columns = {name: table[name].combine_chunks() for name in table.column_names}
+    return Block(file, len(table), columns, table.column_names)
+
+
+def _records(chunk: Chunk) -> Iterator[tuple[int, bytes]]:
+    for number, line in enumerate(chunk.data.split(b"\n"), chunk.first_line):
+        if line := line.removeprefix(codecs.BOM_UTF8).strip(_BLANK):  # files that were joined keep their BOMs
+            yield number, line
+
+
+def _parse_each_line(chunk: Chunk) -> Block:
+    lines = list(_records(chunk))
+    columns: dict[str, Column] = {}
+    errors = {}
+    for index, (number, line) in enumerate(lines):
+        try:
+            record = _parse_line(line)
+        except ValueError as error:
+            errors[index] = f"line {number} of {chunk.file.source} {error}"
+            continue
+        for key, value in record.items():
+            if key not in columns:
+                columns[key] = [None] * len(lines)
+            columns[key][index] = value
+    return Block(chunk.file, len(lines), columns, list(columns), errors)
+
+
+def _parse_line(line: bytes) -> dict[str, Any]:
+    if line == _TOO_LONG.strip():
+        raise ValueError(f"is over the limit of {MAX_LINE_BYTES >> 20} MiB")
+    too_deep = f"is nested more than {MAX_NESTING} levels deep"
+    try:
+        record = json.loads(line.decode(), strict=False)
+        if _SURROGATE.search(line):
+            json.dumps(record, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise ValueError("is not valid Unicode; save the file as UTF-8, without half surrogate pairs") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
+    except ValueError:
+        raise ValueError("holds a number with thousands of digits") from None
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    if not isinstance(record, dict):
+        raise ValueError('is not a JSON object, such as {"prompt": "..."}')
+    if line.count(b"[") + line.count(b"{") > MAX_NESTING and _nesting(record) > MAX_NESTING:
+        raise ValueError(too_deep)
+    return record
+
+
+def _nesting(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return depth

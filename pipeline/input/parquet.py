@@ -1,0 +1,56 @@
+"""Reads a Parquet file in blocks of bounded size, however large its row groups are."""
+
+from collections.abc import Collection, Iterator
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen.pipeline.errors import BatchgenError
+from batchgen.pipeline.input.block import Block, plain_name
+from batchgen.pipeline.input.files import InputFile
+
+# The footer's sizes are those after dictionary encoding, so they do not say how many rows make a block.
+_ROWS_AT_A_TIME = 128
+
+
+def is_parquet(file: InputFile, raw: IO[bytes]) -> bool:
+    magic = raw.read(4)
+    raw.seek(0)
+    return magic == b"PAR1" or (not magic and file.source.endswith(".parquet"))
+
+
+def open_parquet(file: InputFile, raw: IO[bytes]) -> pq.ParquetFile:
+    try:
+        return pq.ParquetFile(raw, buffer_size=4 << 20, pre_buffer=False, page_checksum_verification=True)
+    except pa.ArrowInvalid:
+        raise BatchgenError(
+            f"{file.location.name} is a Parquet file without its footer: it is truncated, or still being written."
+        ) from None
+
+
+def read_parquet(
+    file: InputFile, raw: IO[bytes], sizes: Iterator[int], columns: Collection[str] | None
+) -> Iterator[Block]:
+    parquet = open_parquet(file, raw)
+    names = parquet.schema_arrow.names
+    wanted = names if columns is None else [name for name in names if plain_name(name) in map(plain_name, columns)]
+    if len(set(wanted)) < len(wanted):
+        raise BatchgenError(f"{file.location.name} has two columns called {max(wanted, key=wanted.count)}.")
+    batches = parquet.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False)
+    for group in _groups(batches, sizes):
+        rows = sum(map(len, group))
+        arrays = {name: pa.concat_arrays([batch[name] for batch in group]) for name in wanted}
+        yield Block(file, rows, arrays, names, file_bytes=file.size * rows / parquet.metadata.num_rows)
+
+
+def _groups(batches: Iterator[pa.RecordBatch], sizes: Iterator[int]) -> Iterator[list[pa.RecordBatch]]:
+    group, room = [], next(sizes)
+    for batch in batches:
+        group.append(batch)
+        room -= batch.get_total_buffer_size() + 64 * len(batch)  # a row costs something, however short
+        if room <= 0:
+            yield group
+            group, room = [], next(sizes)
+    if group:
+        yield group

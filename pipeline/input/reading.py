@@ -1,0 +1,56 @@
+"""The records of input files, in order, parsed ahead on other threads."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from batchgen.pipeline.input.block import Block
+from batchgen.pipeline.input.files import InputFile, reading
+from batchgen.pipeline.input.jsonl import Chunk, parse_chunk, read_chunks
+from batchgen.pipeline.input.parquet import is_parquet, read_parquet
+from batchgen.pipeline.input.stream import check_unchanged, open_file
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+BLOCK_BYTES = 2 << 20
+_FIRST_BLOCK_BYTES = (128 << 10, 256 << 10, 512 << 10, 1 << 20)  # small, so that the engine soon has work
+
+
+def read_blocks(files: Iterable[InputFile], columns: Collection[str] | None = None) -> Generator[Block, None, None]:
+    """Every record, readable or not, in exactly one block. A block may hold more than the `columns` asked for."""
+    sizes = itertools.chain(_FIRST_BLOCK_BYTES, itertools.repeat(BLOCK_BYTES))
+    pieces = (piece for file in files for piece in _read_pieces(file, sizes, columns))
+    file, row = None, 0
+    for block in map_ahead(lambda piece: parse_chunk(piece) if isinstance(piece, Chunk) else piece, pieces):
+        if block.file is not file:
+            file, row = block.file, 0
+        block.first_row = row
+        row += block.size
+        if block.size:
+            yield block
+
+
+def map_ahead(action: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
+    """Like `map`, on a thread a core. Unlike a pool's own `map`, it holds only a few items at a time."""
+    threads = min(os.cpu_count() or 1, 16)
+    ahead: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads, "batchgen-reader") as pool:
+        for item in items:
+            ahead.append(pool.submit(action, item))
+            if len(ahead) > threads or ahead[0].done():
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _read_pieces(file: InputFile, sizes: Iterator[int], columns: Collection[str] | None) -> Iterator[Block | Chunk]:
+    with reading(file.location), open_file(file) as raw:
+        pieces = read_parquet(file, raw, sizes, columns) if is_parquet(file, raw) else read_chunks(file, raw, sizes)
+        for piece in pieces:
+            # No row may come from other contents than those that the manifest records.
+            check_unchanged(file)
+            yield piece

@@ -1,0 +1,67 @@
+"""A quick pass over a whole file for its row count and column types, which one block cannot tell."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchgen.pipeline.input.block import plain_name
+from batchgen.pipeline.input.files import InputFile, reading
+from batchgen.pipeline.input.jsonl import Chunk, count_records, parse_chunk, read_chunks
+from batchgen.pipeline.input.parquet import is_parquet, open_parquet
+from batchgen.pipeline.input.reading import BLOCK_BYTES, map_ahead
+from batchgen.pipeline.input.stream import open_file
+from batchgen.pipeline.input.types import column_type, merge_types, normal_type
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    types: dict[str, pa.DataType]  # for `types.to_array`, by column, in the order first seen
+
+
+def survey_file(file: InputFile, columns: Sequence[str] | None = None) -> Survey:
+    """Of the named `columns`, as `Block.column` finds them, or else of all, under their own names."""
+    with reading(file.location), open_file(file) as raw:
+        if is_parquet(file, raw):
+            parquet = open_parquet(file, raw)
+            types = {field.name: normal_type(field.type) for field in parquet.schema_arrow}
+            return Survey(parquet.metadata.num_rows, _select(types, columns))
+        chunks = read_chunks(file, raw, itertools.repeat(BLOCK_BYTES))
+        return merge_surveys(map_ahead(lambda chunk: _survey_chunk(chunk, columns), chunks))
+
+
+def merge_surveys(surveys: Iterable[Survey]) -> Survey:
+    rows = 0
+    types: dict[str, pa.DataType] = {}
+    for survey in surveys:
+        rows += survey.rows
+        for name, kind in survey.types.items():
+            types[name] = merge_types([types.get(name, kind), kind])
+    return Survey(rows, types)
+
+
+def _survey_chunk(chunk: Chunk, columns: Sequence[str] | None) -> Survey:
+    if columns is not None and not _may_mention(chunk, columns):
+        return Survey(count_records(chunk), {})
+    block = parse_chunk(chunk)
+    wanted = block.names if columns is None else [n for n in block.names if plain_name(n) in map(plain_name, columns)]
+    return Survey(block.size, _select({name: column_type(block.columns[name]) for name in wanted}, columns))
+
+
+def _may_mention(chunk: Chunk, columns: Sequence[str]) -> bool:
+    """Searching is many times faster than parsing."""
+    if not all(re.fullmatch(r"\w+", name, re.ASCII) for name in columns):
+        return True  # JSON has several ways to write such a name
+    pattern = rf'"\s*(?i:{"|".join(columns)})\s*"'
+    return pc.match_substring_regex(pa.scalar(chunk.data), pattern).as_py()
+
+
+def _select(types: dict[str, pa.DataType], columns: Sequence[str] | None) -> dict[str, pa.DataType]:
+    if columns is None:
+        return types
+    found = {column: [types[name] for name in types if plain_name(name) == plain_name(column)] for column in columns}
+    return {column: merge_types(kinds) for column, kinds in found.items() if kinds}
