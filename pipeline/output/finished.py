@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from batchgen.pipeline.output.parts import Footer, read_part
+from batchgen.pipeline.output.parts import Footer, Totals, read_part
 from batchgen.pipeline.output.schema import KEY
 from batchgen.pipeline.output.store import Store, in_parallel
 
@@ -60,6 +60,10 @@ class Finished:
     def has_any(self, source: str) -> bool:
         """Whether a part holds a row of the file, be it an error that is being retried."""
         return source in self._done or source in self._retried
+
+    def totals(self) -> Totals:
+        """Of `footers`, which the writer keeps up to date."""
+        return sum((footer.totals for footer in list(self.footers.values())), Totals())
 
     def split_retried(self, table: pa.Table) -> tuple[pa.Table, dict[str, pa.Table]]:
         """Separates first results from those that replace an error row, the latter by the part that holds it."""

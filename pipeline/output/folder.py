@@ -79,7 +79,7 @@ class Output:
 
     def totals(self) -> Totals:
         """All that is committed, by this run and earlier ones."""
-        return sum((footer.totals for footer in list(self.finished.footers.values())), Totals())
+        return self.finished.totals()
 
     def close(self) -> None:
         if self._writer:

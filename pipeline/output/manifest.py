@@ -34,7 +34,7 @@ class Manifest:
         self.settings: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}  # settings that are known only once the model has loaded
         self.facts: dict[str, Any] = {}
-        self.inputs: dict[str, InputRecord] = {}  # in the order first seen
+        self.inputs: dict[str, InputRecord] = {}  # in input order
         self._read_new_entries()
 
     @property
@@ -62,7 +62,7 @@ class Manifest:
                 else:
                     news.append(file)
             self._refuse(changes)
-            return {"inputs": [asdict(file) for file in news]}
+            return {"inputs": [asdict(file) for file in news], "before": self._places(inputs)}
 
         self._append(entry)
 
@@ -86,6 +86,16 @@ class Manifest:
             return {"inputs": [asdict(file) for file in files if file != self.inputs[file.source]]}
 
         self._append(entry)
+
+    def _places(self, inputs: Sequence[InputRecord]) -> dict[str, list[str]]:
+        """For a known file, the new files that come just before it. Other new files go at the end."""
+        places, new = {}, []
+        for file in inputs:
+            if file.source not in self.inputs:
+                new.append(file.source)
+            elif new:
+                places[file.source], new = new, []
+        return places
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:
@@ -119,6 +129,9 @@ class Manifest:
             self.resolved.update(entry.get("resolved", {}))
             self.facts.update(entry.get("facts", {}))
             self.inputs.update({file["source"]: InputRecord(**file) for file in entry.get("inputs", [])})
+            if before := entry.get("before"):
+                order = [name for source in self.inputs for name in [*before.get(source, []), source]]
+                self.inputs = {source: self.inputs[source] for source in order}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BatchgenError(f"{name} is damaged ({error}). Restore it, or start again with --overwrite.") from None
         self._entries += 1

@@ -53,6 +53,10 @@ def read_footer(store: Store, name: str) -> Footer:
     return store.read_with(name, lambda file: _footer(_open(file)))
 
 
+def read_schema(store: Store, name: str) -> pa.Schema:
+    return store.read_with(name, lambda file: _open(file).schema_arrow)
+
+
 def read_part(store: Store, name: str, columns: Sequence[str] | None = None) -> tuple[Footer, pa.Table]:
     """Fetches only the footer and the bytes of the columns asked for."""
 

@@ -31,6 +31,11 @@ def result_schema(carried: pa.Schema, token_ids: bool = False, parsed: pa.DataTy
     return pa.schema([*KEY, *zip(names, carried.types, strict=True), *generated])
 
 
+def generated_fields(schema: pa.Schema) -> list[pa.Field]:
+    """The columns of a result that are neither its key nor carried over from the input."""
+    return list(schema)[schema.get_field_index("output") :]
+
+
 def input_names(names: Sequence[str], ours: Collection[str]) -> list[str]:
     """What the input's columns are called beside ours."""
     taken, renamed = {*ours, *names}, []

@@ -1,0 +1,82 @@
+"""Writes a stream of batches as one Parquet or JSONL file, which appears only once it is complete."""
+
+import base64
+import contextlib
+import datetime
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen.pipeline.errors import BatchgenError, UsageError
+from batchgen.pipeline.locations import Location, describe
+
+ROW_GROUP_BYTES = 64 << 20
+
+
+def check_format(target: Location) -> None:
+    if not target.name.endswith((".parquet", ".jsonl")):
+        raise UsageError(f"{target.name} must end in .parquet or .jsonl, which says what to write.")
+
+
+def write_file(
+    target: Location, schema: pa.Schema, batches: Iterator[pa.RecordBatch], json_columns: Sequence[str]
+) -> None:
+    """`json_columns` hold JSON as text, which JSONL can give back as the values that they were."""
+    beside = os.path.dirname(target.path) if target.is_local else None  # so that a rename can finish the job
+    with _failing_as(target), tempfile.TemporaryDirectory(prefix=".batchgen-export-", dir=beside) as folder:
+        path = os.path.join(folder, "export")
+        if target.name.endswith(".parquet"):
+            _write_parquet(path, schema, batches)
+        else:
+            _write_jsonl(path, batches, json_columns)
+        if target.is_local:
+            os.replace(path, target.path)
+        else:
+            target.fs.put_file(path, target.path)
+
+
+@contextlib.contextmanager
+def _failing_as(target: Location) -> Iterator[None]:
+    try:
+        yield
+    except BatchgenError:
+        raise
+    except Exception as error:  # each store's client has errors of its own
+        raise BatchgenError(f"Cannot write {target.name}: {describe(error)}") from None
+
+
+def _write_parquet(path: str, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        group, size = [], 0
+        for batch in batches:
+            group.append(batch)
+            size += batch.nbytes
+            if size >= ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+
+
+def _write_jsonl(path: str, batches: Iterator[pa.RecordBatch], json_columns: Sequence[str]) -> None:
+    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_text)
+    with open(path, "w", encoding="utf-8") as file:
+        for batch in batches:
+            for row in batch.to_pylist(maps_as_pydicts="strict"):
+                row.update({name: json.loads(row[name]) for name in json_columns if row[name] is not None})
+                try:
+                    line = encoder.encode(row)
+                except ValueError:  # JSON has no NaN or infinity
+                    line = encoder.encode(json.loads(json.dumps(row, default=_as_text), parse_constant=lambda _: None))
+                file.write(f"{line}\n")
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
