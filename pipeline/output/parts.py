@@ -84,7 +84,11 @@ class PartEncoder:
 
     def __init__(self, schema: pa.Schema) -> None:
         self._sink = pa.BufferOutputStream()
-        self._writer = pq.ParquetWriter(self._sink, schema, compression="zstd", write_page_checksum=True)
+        # Answers seldom repeat, so building a dictionary of them would only cost time.
+        repeating = [name for name in schema.names if name not in ("row", "output", "reasoning")]
+        self._writer = pq.ParquetWriter(
+            self._sink, schema, compression="zstd", use_dictionary=repeating, write_page_checksum=True
+        )
         self.totals = Totals()
         self.decoded_bytes = 0
 

@@ -17,7 +17,7 @@ from batchgen.pipeline.output.schema import conform
 from batchgen.pipeline.output.store import Store
 
 # Sizes are before compression.
-ROW_GROUP_BYTES = 8 << 20
+ROW_GROUP_BYTES = 4 << 20
 PART_BYTES = 128 << 20
 QUEUE_BYTES = 256 << 20
 ERROR_PART_ROWS = 10_000  # a retry rewrites the whole part, with answers in place of the errors
