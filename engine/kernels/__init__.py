@@ -1,1 +1,1 @@
-"""Triton kernels, and a plain torch twin of each."""
+"""Triton kernels, and a plain torch twin of each. The twins run on a CPU and are the kernels' test oracles."""

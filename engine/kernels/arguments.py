@@ -1,0 +1,31 @@
+"""What the kernels and their twins both take."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+HASH_FACTORS = (0x21F0AAAD, 0x735A2D97)  # Chris Wellons' hash prospector, a low-bias pair
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens as the layers see them. Integers are int32."""
+
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    first_parts: Tensor  # [tokens]
+    num_parts: Tensor  # [tokens]
+    table: Tensor  # [entries]
+    items: Tensor  # [at least the items, Item]
+    tile_bounds: Tensor  # [tiles + 1]
+    parts: Tensor  # [parts, heads, dim] attention over one span; the tokens' own come first
+    log_sums: Tensor  # [parts, heads] of the span's weights, to base 2
+
+
+@dataclass(frozen=True)
+class TileShape:
+    queries: int  # tokens times the query heads of one KV head
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # at most; each takes every so-manyth item

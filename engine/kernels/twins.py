@@ -1,0 +1,121 @@
+"""Each kernel in plain torch. The shapes and contracts given here hold for the Triton versions too."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchgen.engine.kernels.arguments import HASH_FACTORS, Batch, TileShape
+from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """[tokens, width] to the same."""
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+
+def gated_product(x: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, hidden] to silu(gate) * up, [tokens, inner]. Gate and up alternate in weight, [2 * inner, hidden]."""
+    gate, up = F.linear(x, weight).unflatten(1, (-1, 2)).float().unbind(2)
+    return (F.silu(gate) * up).to(x.dtype)
+
+
+def rope_and_store(qkv: Tensor, cache: Tensor, rope: Tensor, norms: Tensor | None, eps: float, batch: Batch) -> None:
+    """Rotate the queries in place, and write the rotated keys and the values to the tokens' slots.
+
+    qkv: [tokens, heads + 2 * kv heads, dim]; cache: [slots, kv heads, 2, dim]; rope: [positions, dim], cosines then
+    sines; norms: [2, dim], the weights of the queries' and the keys' norm.
+    """
+    kv_heads = cache.shape[1]
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    cos, sin = rope[batch.positions, None].chunk(2, -1)
+
+    def rotate(x: Tensor, which: int) -> Tensor:
+        low, high = (x.float() if norms is None else rms_norm(x.float(), norms[which], eps)).chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+    # A masked value still enters a product, as 0 * value. So one that is not finite moves its NaN to its key, where
+    # it spoils only the tokens that see it, and not a prefix that other rows share.
+    cache[batch.slots] = torch.stack([rotate(k, 1) + (v - v), v.nan_to_num(0, 0, 0)], 2)
+    q.copy_(rotate(q, 0))
+
+
+def attend(q: Tensor, cache: Tensor, batch: Batch, tile: int, shape: TileShape) -> None:
+    """Work through one tile's items, writing `batch.parts` and `batch.log_sums`. q: [tokens, heads, dim]."""
+    kv_heads, dim = cache.shape[1], cache.shape[3]
+    first_item, end_item = batch.tile_bounds[tile : tile + 2].tolist()
+    for first, count, table, start, end, part in batch.items[first_item:end_item].tolist():
+        tokens = slice(first, first + count)
+        positions = batch.positions[tokens]
+        end = min(end, int(positions[-1]) + 1)
+        k, v = cache.index_select(0, batch.table[table + start : table + end]).float().permute(2, 1, 0, 3)
+        queries = q[tokens].float().unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv heads, tokens, group, dim]
+        scores = (queries.flatten(1, 2) @ k.mT).view(kv_heads, count, -1, end - start) * dim**-0.5
+        if end > positions[0] + 1:
+            scores.masked_fill_((torch.arange(start, end, device=q.device) > positions[:, None])[:, None], -math.inf)
+        out = (scores.softmax(-1).flatten(1, 2) @ v).view_as(queries)
+        at = tokens if part == OWN_PART else batch.first_parts[tokens] + part
+        batch.parts[at] = out.transpose(0, 1).flatten(1, 2).to(q.dtype)
+        batch.log_sums[at] = scores.logsumexp(-1).transpose(0, 1).flatten(1) / math.log(2)
+
+
+def merge(batch: Batch) -> None:
+    """Fold each token's further parts into its own, which then is its attention."""
+    tokens = batch.num_parts.nonzero()  # [tokens with parts, 1]
+    if len(tokens):
+        part = torch.arange(-1, int(batch.num_parts.max()), device=tokens.device)
+        exists = part < batch.num_parts[tokens]
+        at = torch.where(exists & (part != OWN_PART), batch.first_parts[tokens] + part, tokens)
+        weights = (batch.log_sums[at] * math.log(2)).masked_fill(~exists[..., None], -math.inf).softmax(1)
+        batch.parts[tokens[:, 0]] = (batch.parts[at] * weights[..., None]).sum(1).to(batch.parts.dtype)
+
+
+def _mix(x: Tensor, key: Tensor) -> Tensor:
+    """Hashes int32s, whose products wrap around. The masks make the shifts unsigned."""
+    x = (x ^ (x >> 16) & 0xFFFF) * HASH_FACTORS[0] + key
+    x = (x ^ (x >> 15) & 0x1FFFF) * HASH_FACTORS[1]
+    return x ^ (x >> 15) & 0x1FFFF
+
+
+def sample(logits: Tensor, states: Tensor, positions: Tensor) -> Tensor:
+    """The token at each position, or NOT_FINITE. logits: [draws, vocabulary]; states: [draws, ROW_STATE] as int32.
+
+    A draw is the largest of logit / temperature + Gumbel noise among the tokens that top-k, then top-p, then min-p
+    keep. Tokens that tie are kept or dropped together.
+    """
+    peaks, tokens = logits.max(1)
+    for draw in states[:, 4].view(torch.float32).nonzero()[:, 0].tolist():
+        _, seed_low, seed_high, top_k = states[draw, :4]
+        temperature, top_p, min_p = states[draw, 4:].view(torch.float32).tolist()
+        scaled = (logits[draw].float() - peaks[draw]) / temperature
+        if 0 < top_k < len(scaled):
+            scaled[scaled < scaled.topk(int(top_k)).values[-1]] = -math.inf
+        if top_p < 1:
+            ordered = scaled.sort(descending=True).values
+            scaled[scaled < ordered[(ordered.softmax(0).cumsum(0)[:-1] < top_p).sum()]] = -math.inf
+        scaled[scaled.exp() < min_p] = -math.inf
+        first_key = _mix(positions[draw] ^ seed_low, seed_high)
+        vocabulary = torch.arange(len(scaled), dtype=torch.int32, device=logits.device)
+        bits = _mix(vocabulary + first_key, _mix(seed_high + positions[draw], seed_low))
+        uniform = (((bits >> 1) & 0x7FFFFFFF).float() + 0.5) * 2**-31
+        tokens[draw] = (scaled - (-(-uniform).log1p()).log()).argmax()
+    return torch.where(peaks.isfinite(), tokens, NOT_FINITE).int()
+
+
+def look_up(rows: Tensor, starts: Tensor, lasts: Tensor, table: Tensor, slot_tokens: Tensor, guesses: Tensor) -> Tensor:
+    """Guess each row's next tokens from what followed the longest, then latest, earlier match of its last ones.
+
+    rows, starts (in the table) and lasts (positions): [draws]. Fills the rows of guesses, [all rows, guesses], and
+    returns the matches' lengths. Row 0 is skipped.
+    """
+    matches = torch.zeros_like(rows)
+    for draw, (row, start, last) in enumerate(zip(rows.tolist(), starts.tolist(), lasts.tolist(), strict=True)):
+        if row:
+            text = slot_tokens[table[start : start + last + 1]]
+            windows = F.pad(text, (MAX_MATCH - 1, 0), value=-1).unfold(0, MAX_MATCH, 1)  # [positions, MAX_MATCH]
+            lengths = (windows[:-1] == windows[-1]).flip(1).cumprod(1).sum(1)
+            matches[draw], back = lengths.flip(0).max(0)
+            period = back + 1  # a guess that runs past the end repeats itself
+            guesses[row] = text[last - back + torch.arange(guesses.shape[1], device=rows.device) % period]
+    return matches

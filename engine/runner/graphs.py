@@ -1,0 +1,37 @@
+"""CUDA graphs of a function of one size."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+
+
+def graph_sizes(limit: int) -> list[int]:
+    """Close enough that padding costs little more than the matrix kernels' own tiles do."""
+    stretches = [(8, 8, 32), (32, 32, 256), (256, 64, 1024), (1024, 128, 2048), (2048, 256, 4096), (4096, 1024, limit)]
+    return [size for start, stride, end in stretches for size in range(start, min(end, limit), stride)] + [limit]
+
+
+class Graphs:
+    """Runs `function(size)`, through the next larger graph once they are captured."""
+
+    def __init__(self, function: Callable[[int], None]) -> None:
+        self._function = function
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._sizes: list[int] = []
+
+    def capture(self, sizes: list[int], pool: tuple[int, int]) -> None:
+        """Call this on a side stream, where the function has run before."""
+        for size in reversed(sizes):  # the smaller graphs fit in the memory of the largest
+            # Not torch.cuda.graph, which waits for the device and empties the allocator's cache each time.
+            graph = self._graphs[size] = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=pool)
+            self._function(size)
+            graph.capture_end()
+        self._sizes = sizes
+
+    def padded(self, size: int) -> int:
+        return self._sizes[bisect_left(self._sizes, size)] if self._sizes else size
+
+    def run(self, padded_size: int) -> None:
+        self._graphs[padded_size].replay() if self._graphs else self._function(padded_size)

@@ -1,0 +1,118 @@
+"""Turns a step's rows into attention items, reading each shared prefix once for all the rows under it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from batchgen.engine.scheduler.ragged import Longs, expand, pack, starts_of
+from batchgen.engine.step import OWN_PART, Ints, Limits
+
+MIN_SHARED = 32  # a shorter span costs more to merge than to read again
+MIN_PIECE = 256  # of a span that is split to keep the device busy
+
+
+class Queries(NamedTuple):
+    """The rows that have tokens in the step, in the order of those tokens."""
+
+    num_tokens: Longs
+    table: Longs
+    first: Longs  # the first token's position is at least this
+    end: Longs  # and the last one's is below this
+    shared: Longs
+
+
+class Spans(NamedTuple):
+    """Neighbouring rows, and positions that they all attend to."""
+
+    first_row: Longs
+    num_rows: Longs
+    start: Longs
+    end: Longs
+    level: Longs  # how many shared spans come before this one
+
+
+class Work(NamedTuple):
+    items: Ints
+    tile_bounds: Ints
+    chunks: Ints
+    num_parts: Longs  # [rows] for each of the row's tokens, besides its own
+
+
+def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> Work:
+    num_tokens = queries.num_tokens
+    first_token = starts_of(num_tokens)
+    is_chunk = num_tokens >= (min_chunk or limits.full_sizes[-1] + 1)
+    # A row that fills the widest tile by itself gains nothing from company.
+    alone = is_chunk | (num_tokens >= 2 * limits.tiles[-1].tokens)
+    levels, covered = _shared_levels(queries, alone, limits.max_parts // 2)
+    own = np.flatnonzero(~is_chunk)
+    levels.append(Spans(own, np.ones_like(own), covered[own], queries.end[own], np.full_like(own, len(levels))))
+    spans = Spans(*map(np.concatenate, zip(*levels, strict=True)))
+    is_own = spans.level == len(levels) - 1
+
+    last_row = spans.first_row + spans.num_rows - 1
+    span_tokens = first_token[last_row] + num_tokens[last_row] - first_token[spans.first_row]
+    sizes, parallel = np.array([(tile.tokens, tile.parallel) for tile in limits.tiles]).T
+    tile = np.minimum(sizes.searchsorted(span_tokens), len(sizes) - 1)
+    num_tiles = -(-span_tokens // sizes[tile])
+
+    # Only positions before a row's first token can be split off: every query sees all of those.
+    length = np.where(is_own, queries.first[spans.first_row], spans.end) - spans.start
+    fair_share = np.bincount(tile, num_tiles * (spans.end - spans.start), len(sizes)) / parallel
+    pieces = np.maximum(length // np.maximum(fair_share.astype(np.int64), MIN_PIECE)[tile], 1)
+    if ((pieces - is_own) * span_tokens).sum() > limits.max_parts:
+        pieces[:] = 1
+
+    num_parts = np.zeros_like(num_tokens)
+    first_part = np.zeros_like(pieces)
+    for level in range(len(levels)):
+        at = np.flatnonzero(spans.level == level)
+        first_part[at] = num_parts[spans.first_row[at]]
+        span, member = expand(spans.num_rows[at])
+        num_parts[spans.first_row[at][span] + member] += (pieces - is_own)[at][span]
+
+    span, place = expand(pieces * num_tiles)  # [items]
+    piece, nth_tile = np.divmod(place, num_tiles[span])
+    tile, row, is_last = tile[span], spans.first_row[span], piece == pieces[span] - 1
+    skipped = nth_tile * sizes[tile]
+    count = np.minimum(sizes[tile], span_tokens[span] - skipped)
+    piece_length = (length // pieces)[span]
+    start = spans.start[span] + piece * piece_length
+    later_tokens = np.where(is_own[span], span_tokens[span] - skipped - count, 0)
+    end = np.where(is_last, spans.end[span] - later_tokens, start + piece_length)
+    part = np.where(is_last & is_own[span], OWN_PART, first_part[span] + piece)
+    items = pack(first_token[row] + skipped, count, queries.table[row], start, end, part)
+    # Long items start first. Sixteen-bit keys get NumPy's radix sort.
+    order = ((tile << 12) - np.minimum((end - start) >> 5, 4095)).astype(np.int16).argsort(kind="stable")
+    tile_bounds = np.append(0, np.bincount(tile, minlength=len(sizes)).cumsum()).astype(np.int32)
+
+    chunks = pack(first_token[is_chunk], num_tokens[is_chunk], queries.table[is_chunk], 0, queries.end[is_chunk], OWN_PART)
+    return Work(items[order], tile_bounds, chunks, num_parts)
+
+
+def _shared_levels(queries: Queries, alone: np.ndarray, max_parts: int) -> tuple[list[Spans], Longs]:
+    """Groups of neighbours, outermost first, and for each row how many positions its groups cover."""
+    visible = np.where(alone, 0, queries.first)
+    # links[i] joins row i - 1 to row i; the first and the last join nothing.
+    links = np.zeros(len(visible) + 1, np.int64)
+    links[1:-1] = np.minimum(queries.shared[1:], np.minimum(visible[:-1], visible[1:]))
+    covered = np.zeros_like(visible)
+    gain = np.zeros_like(links)
+    levels: list[Spans] = []
+    while True:
+        gain[1:-1] = links[1:-1] - np.maximum(covered[:-1], covered[1:])
+        joined = gain >= MIN_SHARED
+        if not joined.any():
+            break
+        # Links far shorter than the others wait for a later level, or a few odd rows would cut every group short.
+        joined &= gain >= gain[joined].mean() / 8
+        first_row, last_row = np.flatnonzero(joined[1:] != joined[:-1]).reshape(-1, 2).T
+        end = np.minimum.reduceat(np.where(joined, links, links.max()), first_row + 1)
+        group, member = expand(last_row - first_row + 1)
+        members = first_row[group] + member
+        max_parts -= int(queries.num_tokens[members].sum())
+        if max_parts < 0:
+            break
+        levels.append(Spans(first_row, last_row - first_row + 1, covered[first_row], end, np.full_like(end, len(levels))))
+        covered[members] = end[group]
+    return levels, covered

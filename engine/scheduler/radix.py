@@ -1,0 +1,165 @@
+"""The radix tree of every prompt that waits, runs or is still cached.
+
+Waiting prompts are in the tree too, so it knows which cached tokens will be wanted again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+
+from batchgen.engine.scheduler.ragged import common_length
+from batchgen.engine.scheduler.slots import NO_SLOTS, SlotPool
+from batchgen.engine.step import Ints
+
+
+class Node:
+    """A run of tokens. Its slots cover the start of the run, and it has any only if its ancestors are whole."""
+
+    __slots__ = ("children", "end", "num_running", "num_waiting", "parent", "queue", "rank", "slots", "tokens")
+
+    def __init__(self, parent: "Node | None", tokens: Ints, slots: Ints = NO_SLOTS) -> None:
+        self.parent = parent
+        self.tokens = tokens
+        self.slots = slots
+        self.end: int = len(tokens) + (parent.end if parent else 0)
+        self.children: dict[int, Node] = {}  # by first token
+        self.num_running = 0  # samples here and below
+        self.num_waiting = 0
+        self.rank = 0  # among its siblings; the lowest goes first
+        self.queue: list[tuple[int, int, int]] = []  # a heap of the children's rank, arrival and first token
+        if parent:
+            parent.children[int(tokens[0])] = self
+
+    def upward(self) -> Iterator["Node"]:
+        """This node and its ancestors, without the root."""
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
+
+
+class RadixTree:
+    def __init__(self, num_slots: int) -> None:
+        self.root = Node(None, NO_SLOTS)
+        self.pool = SlotPool(num_slots)
+        # Nodes with slots that no running row reads, oldest first, which puts children before their parents.
+        self._unwanted: OrderedDict[Node, None] = OrderedDict()
+        self._wanted: OrderedDict[Node, None] = OrderedDict()
+        self._num_idle_slots = 0
+
+    @property
+    def num_available(self) -> int:
+        """Slots that are free or that eviction would free."""
+        return self.pool.num_free + self._num_idle_slots
+
+    def insert(self, tokens: Ints, below: Node) -> tuple[Node, int]:
+        """Return the node at which `tokens`, continuing from `below`, end, and how many are new to the tree."""
+        node = below
+        while len(tokens):
+            child = node.children.get(int(tokens[0]))
+            if child is None:
+                return Node(node, tokens.copy()), len(tokens)  # a view would keep the whole batch alive
+            common = common_length(child.tokens, tokens)
+            node = child if common == len(child.tokens) else self._split(child, common)
+            tokens = tokens[common:]
+        return node, 0
+
+    def want(self, leaf: Node, count: int) -> None:
+        """Count samples as waiting at this node."""
+        for node in leaf.upward():
+            node.num_waiting += count
+            if not node.num_running and len(node.slots):
+                self._mark_idle(node)
+
+    def cost_of(self, leaf: Node) -> tuple[int, int]:
+        """The tokens that running this prompt would compute, and the available slots that it would take up."""
+        missing = taken = 0
+        for node in leaf.upward():
+            if node.num_running:
+                break
+            missing += len(node.tokens) - len(node.slots)
+            taken += len(node.tokens)
+        return missing, taken
+
+    def acquire(self, leaf: Node) -> tuple[Ints, list[Node], list[int]]:
+        """Turn a waiting sample into a running one, giving a slot to each token that lacks one.
+
+        Returns the prompt's slots, the nodes that got new ones, and how many each of those had before.
+        """
+        path = list(leaf.upward())[::-1]
+        for node in path:
+            if not node.num_running and len(node.slots):
+                del self._wanted[node]
+                self._num_idle_slots -= len(node.slots)
+            node.num_running += 1
+            node.num_waiting -= 1
+        filled = [node for node in path if len(node.slots) < len(node.tokens)]
+        had = [len(node.slots) for node in filled]
+        for node in filled:
+            node.slots = np.concatenate([node.slots, self.allocate(len(node.tokens) - len(node.slots))])
+        return np.concatenate([node.slots for node in path]), filled, had
+
+    def release(self, leaf: Node, num_computed: int) -> None:
+        """A sample stops running. Slots that it was given and never filled are freed."""
+        for node in leaf.upward():
+            node.num_running -= 1
+            if node.num_running:
+                continue
+            if node.end > num_computed:
+                self._shorten(node, max(0, num_computed - node.end + len(node.tokens)))
+            if len(node.slots):
+                self._num_idle_slots += len(node.slots)
+                self._mark_idle(node)
+
+    def adopt(self, leaf: Node, below: Node, slots: Ints) -> None:
+        """Keep a running row's computed tokens from `below` to the waiting node `leaf`, unless they are cached."""
+        path = []
+        for node in leaf.upward():
+            if node is below:
+                break
+            path.append(node)
+        for node in reversed(path):
+            own, slots = slots[: len(node.tokens)], slots[len(node.tokens) :]
+            self.pool.give(own[: len(node.slots)])
+            if len(own) > len(node.slots):
+                self._num_idle_slots += len(own) - len(node.slots)
+                node.slots = np.concatenate([node.slots, own[len(node.slots) :]])
+
+    def allocate(self, count: int) -> Ints:
+        """Take slots, evicting no more than it must. The caller has checked `num_available`."""
+        while (short := count - self.pool.num_free) > 0:
+            idle = self._unwanted or self._wanted
+            node = next(iter(idle))
+            evicted = min(short, len(node.slots))
+            self._num_idle_slots -= evicted
+            self._shorten(node, len(node.slots) - evicted)
+            if not len(node.slots):
+                del idle[node]
+        return self.pool.take(count)
+
+    def _shorten(self, node: Node, num_slots: int) -> None:
+        self.pool.give(node.slots[num_slots:])
+        node.slots = node.slots[:num_slots]
+        if not num_slots and not node.num_waiting and node.parent:
+            del node.parent.children[int(node.tokens[0])]
+
+    def _mark_idle(self, node: Node) -> None:
+        self._unwanted.pop(node, None)
+        idle = self._wanted if node.num_waiting else self._unwanted
+        idle[node] = None
+        idle.move_to_end(node)
+
+    def _split(self, node: Node, at: int) -> Node:
+        """Move a node's first tokens into a new parent. The lower half stays the object that samples point at."""
+        upper = Node(node.parent, node.tokens[:at], node.slots[:at])
+        upper.num_running, upper.num_waiting = node.num_running, node.num_waiting
+        node.parent, node.tokens, node.slots = upper, node.tokens[at:], node.slots[at:]
+        upper.children[int(node.tokens[0])] = node
+        upper.rank, upper.queue = node.rank, [(node.rank, 0, int(node.tokens[0]))]
+        if not len(node.slots):
+            self._unwanted.pop(node, None)
+            self._wanted.pop(node, None)
+            if not node.num_waiting:
+                upper.children.clear()
+        return upper

@@ -1,0 +1,34 @@
+"""Index arithmetic for runs of different lengths, which stands in for a loop over rows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Longs = NDArray[np.int64]
+
+
+def starts_of(counts: Longs) -> Longs:
+    """Where each run starts when the runs lie end to end."""
+    return counts.cumsum() - counts
+
+
+def expand(counts: Longs) -> tuple[Longs, Longs]:
+    """For each element of the runs: its run, and its place in it. [2, 0, 1] gives [0, 0, 2] and [0, 1, 0]."""
+    runs = np.arange(len(counts)).repeat(counts)
+    return runs, np.arange(len(runs)) - starts_of(counts)[runs]
+
+
+def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    size = min(len(a), len(b))
+    if not size:
+        return 0
+    differs = a[:size] != b[:size]
+    first = int(differs.argmax())
+    return first if differs[first] else size
+
+
+def pack(*columns: Longs | int) -> NDArray[np.int32]:
+    """[length of the first column, columns]"""
+    packed = np.empty((np.size(columns[0]), len(columns)), np.int32)
+    for index, column in enumerate(columns):
+        packed[:, index] = column
+    return packed

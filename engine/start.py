@@ -1,0 +1,95 @@
+"""Builds an engine from its options."""
+
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from batchgen.engine.attention.attention import Attention
+from batchgen.engine.loop import Loop
+from batchgen.engine.model.decoder import Decoder
+from batchgen.engine.model.files import fetch_weights, read_config
+from batchgen.engine.model.shape import Shape, rope_table
+from batchgen.engine.model.weights import Weights
+from batchgen.engine.request import EngineError, EngineInfo, EngineOptions
+from batchgen.engine.runner.compile_cache import compile_cache
+from batchgen.engine.runner.graphs import graph_sizes
+from batchgen.engine.runner.runner import Runner, device_error
+from batchgen.engine.runner.sizing import choose_limits, choose_num_slots
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def start_engine(options: EngineOptions) -> Loop:
+    config = read_config(options)
+    device = _choose_device(options.device)
+    dtype = _choose_dtype(options.dtype, device, config)
+    try:
+        runner = _start_runner(_load_decoder(options, config, device, dtype), options)
+    except RuntimeError as error:
+        raise device_error(error) from error
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    limits = runner.limits
+    return Loop(runner, EngineInfo(name, str(dtype).removeprefix("torch."), limits.max_context, limits.num_slots))
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
+        raise EngineError(f"the device {name} is not supported; use cpu, cuda or cuda:N")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise EngineError(f"there is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
+    torch.cuda.set_device(int(index or 0))
+    return torch.device("cuda", int(index or 0))
+
+
+def _choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+    if name != "auto":
+        return DTYPES[name]
+    if device.type == "cpu":
+        return torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
+
+
+def _load_decoder(options: EngineOptions, config: Any, device: torch.device, dtype: torch.dtype) -> Decoder:
+    shape = Shape.of(config)
+    weights = Weights(shape, device, dtype)  # before the download, so that a model too large for the GPU fails early
+    weights.randomize() if options.random_weights else weights.load(fetch_weights(options))
+    rope = rope_table(config, shape.head_dim, options.max_context or config.max_position_embeddings, device)
+    kernels = import_module(f"batchgen.engine.kernels.{'on_gpu' if device.type == 'cuda' else 'twins'}")
+    return Decoder(shape, weights, rope, kernels)
+
+
+def _start_runner(decoder: Decoder, options: EngineOptions) -> Runner:
+    like = decoder.weights.norm
+    attention = Attention(decoder.shape, like.device, like.dtype, decoder.kernels)
+    runner = Runner(decoder, attention, choose_limits(decoder, attention, options.speculate))
+
+    def allocate(step_bytes: int) -> None:
+        runner.limits = replace(runner.limits, num_slots=choose_num_slots(decoder, step_bytes, options.kv_tokens))
+        runner.allocate_slots(runner.limits.num_slots)
+
+    if not like.is_cuda:
+        allocate(0)
+        return runner
+    sizes = graph_sizes(runner.limits.full_sizes[-1])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # The runner's inputs are still zeros, which is a step of padding. It compiles the kernels and shows their needs.
+        with compile_cache():
+            for size in (sizes[0], sizes[-1]):
+                runner.forward(size)
+                runner.draw(size)
+        torch.cuda.synchronize()
+        reserved = torch.cuda.memory_reserved()
+        torch.cuda.empty_cache()
+        allocate(reserved - torch.cuda.memory_reserved())
+        pool = torch.cuda.graph_pool_handle()
+        runner.forward_graphs.capture(sizes, pool)
+        runner.draw_graphs.capture(sizes, pool)
+    torch.cuda.synchronize()
+    return runner

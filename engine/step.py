@@ -1,0 +1,120 @@
+"""Where the scheduler and the runner meet: what the device can hold, a step's plan, and its outcome.
+
+A *slot* holds one token and its keys and values. The *table* is one flat array in which each running row has a
+run of entries, one for each position, naming that position's slot. Row 0, slot 0 and the table's first two entries
+belong to nobody, so that zeros pad any array of a plan harmlessly.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+RESERVED_ENTRIES = 2
+MAX_DRAFTS = 7
+MAX_MATCH = 8  # lookup compares this many of a row's last tokens with its earlier text
+NOT_FINITE = -1  # sampled in place of a token when the logits hold NaN or infinity
+OWN_PART = -1
+
+
+class Token(IntEnum):
+    """Columns of `Plan.tokens`. Only the device knows how many drafts were accepted, so positions are relative."""
+
+    ROW = 0
+    OFFSET = 1  # from the row's last known token: negative within a prompt, positive for a draft
+    TABLE = 2  # where the row's run starts
+    FIRST_PART = 3  # where the token's attention over shared or split spans is kept until the merge
+    NUM_PARTS = 4
+
+
+class Item(IntEnum):
+    """Columns of `Plan.items`: neighbouring tokens that attend to one span of positions, each up to its own."""
+
+    FIRST_TOKEN = 0
+    NUM_TOKENS = 1
+    TABLE = 2
+    START = 3
+    END = 4
+    PART = 5  # which of each token's parts this is, or OWN_PART for the span that ends at the token
+
+
+class Draw(IntEnum):
+    """Columns of `Plan.draws`. A row draws once after its last known token and once after each draft."""
+
+    TOKEN = 0  # index into the step's tokens; the samples of one prompt share theirs
+    ROW = 1
+    OFFSET = 2
+    TABLE = 3
+    NUM_DRAFTS = 4
+
+
+# A row's state on the device. Every field has four bytes, so that a row also reads as int32s.
+ROW_STATE = np.dtype(
+    [("last", "i4"), ("seed_low", "u4"), ("seed_high", "u4"), ("top_k", "i4")]
+    + [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4")]
+)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One size of attention item."""
+
+    tokens: int  # at most
+    parallel: int  # how many such items keep the device busy
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the runner can take, and what things cost there."""
+
+    num_slots: int  # usable ones, numbered from 1; likewise rows
+    max_rows: int
+    max_context: int
+    table_size: int
+    vocab_size: int
+    full_sizes: tuple[int, ...]  # token counts at which a step runs efficiently, ascending; the last is the limit
+    tiles: tuple[Tile, ...]  # ascending
+    max_parts: int
+    speculate: bool
+    step_cost: float  # of an empty step, in computed tokens
+    read_cost: float  # of attending to one cached token, in computed tokens
+
+
+@dataclass(frozen=True)
+class Plan:
+    new_rows: Ints  # [admitted]
+    new_states: NDArray[np.void]  # [admitted] of ROW_STATE
+    table_writes: Ints  # [2, writes] entry, slot
+    token_writes: Ints  # [2, writes] slot, token id
+    tokens: Ints  # [tokens, Token]
+    items: Ints  # [items, Item] by tile, and within a tile the longest first
+    tile_bounds: Ints  # [tiles + 1] into items
+    chunks: Ints  # [chunks, Item] long runs of one prompt's tokens, for which the runner has a faster kernel
+    draws: Ints  # [draws, Draw]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tokens: Ints  # [draws]
+    hits: Ints  # [draws] how many of the row's draws, from its first, equal lookup's guesses
+    matches: Ints  # [draws] at a row's first draw: the length of the match behind its next guesses
+
+
+class Launched(Protocol):
+    def wait(self) -> Outcome: ...
+
+
+class Device(Protocol):
+    """What the loop needs of a runner."""
+
+    limits: Limits
+
+    @property
+    def min_chunk(self) -> int | None:
+        """The fewest tokens that should come as one of `Plan.chunks`, or None for no chunks."""
+
+    def launch(self, plan: Plan) -> Launched: ...

@@ -1,0 +1,96 @@
+"""A device that computes nothing but checks everything.
+
+A slot's "keys" are the whole text up to its token. Each token's attention must then read exactly its own prefixes.
+"""
+
+import random
+import zlib
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+
+from batchgen.engine.step import MAX_DRAFTS, OWN_PART, Outcome
+
+
+def next_token(text, seed, vocab):
+    return random.Random(zlib.crc32(bytes(text)) + seed).randrange(vocab)
+
+
+class CheckingDevice:
+    def __init__(self, limits, min_chunk=None):
+        self.limits, self.min_chunk = limits, min_chunk
+        self.table, self.slot_tokens, self.keys = {}, {}, {}
+        self.last, self.seed, self.guesses = {}, {}, {}
+        self.computed = Counter()  # by text
+        self.num_reads = 0
+        self.step_sizes = []
+        self.rng = random.Random(0)
+
+    def launch(self, plan):
+        for row, state in zip(plan.new_rows.tolist(), plan.new_states, strict=True):
+            assert 1 <= row <= self.limits.max_rows
+            self.last[row], self.seed[row] = int(state["last"]), int(state["seed_high"]) << 32 | int(state["seed_low"])
+        for array, (indices, values) in ((self.table, plan.table_writes), (self.slot_tokens, plan.token_writes)):
+            assert len(set(indices)) == len(indices), "writes to one place would race"
+            array.update(zip(indices.tolist(), values.tolist(), strict=True))
+        assert max(len(plan.tokens), len(plan.draws)) <= self.limits.full_sizes[-1]
+        self.step_sizes.append(len(plan.tokens))
+        texts = self._forward(plan)
+        self._check_attention(plan, texts)
+        outcome = self._draw(plan, texts)
+        return SimpleNamespace(wait=lambda: outcome)
+
+    def _text(self, table, end):
+        return tuple(self.slot_tokens[self.table[table + position]] for position in range(end))
+
+    def _forward(self, plan):
+        texts, written = [], set()
+        for row, offset, table, _, _ in plan.tokens.tolist():
+            known = self._text(table, self.last[row] + min(offset, 0) + 1)
+            texts.append(known + (tuple(self.guesses[row][:offset]) if offset > 0 else ()))
+            slot = self.table[table + len(texts[-1]) - 1]
+            assert 1 <= slot <= self.limits.num_slots and slot not in written
+            written.add(slot)
+            self.keys[slot] = texts[-1]
+        self.computed.update(texts)
+        return texts
+
+    def _check_attention(self, plan, texts):
+        seen, parts = defaultdict(list), defaultdict(list)
+        for tile, start, end in zip(self.limits.tiles, plan.tile_bounds, plan.tile_bounds[1:], strict=False):
+            assert (plan.items[start:end, 1] <= tile.tokens).all()
+        assert plan.tile_bounds[-1] == len(plan.items)
+        for first, count, table, start, end, part in [*plan.items.tolist(), *plan.chunks.tolist()]:
+            self.num_reads += end - start
+            for token in range(first, first + count):
+                span = range(start, min(end, len(texts[token])))
+                assert span, "a softmax over nothing"
+                seen[token] += [self.keys[self.table[table + position]] for position in span]
+                parts[token].append(part)
+        next_part = len(texts)
+        for token, (text, (*_, first_part, num_parts)) in enumerate(zip(texts, plan.tokens.tolist(), strict=True)):
+            assert sorted(seen[token], key=len) == [text[: end + 1] for end in range(len(text))]
+            assert sorted(parts[token]) == [OWN_PART, *range(num_parts)] and first_part == next_part
+            next_part += num_parts
+        assert next_part <= len(texts) + self.limits.max_parts
+
+    def _draw(self, plan, texts):
+        vocab = self.limits.vocab_size
+        tokens = [next_token(texts[token], self.seed[row], vocab) for token, row, *_ in plan.draws.tolist()]
+        hits, matches = np.zeros((2, len(tokens)), np.int32)
+        for draw, (_, row, offset, table, num_drafts) in enumerate(plan.draws.tolist()):
+            if offset:
+                continue
+            own = tokens[draw : draw + num_drafts + 1]
+            for place, token in enumerate(own):
+                self.slot_tokens[self.table[table + self.last[row] + 1 + place]] = token
+            guesses = self.guesses.get(row, [-1] * len(own))
+            hits[draw] = np.cumprod(np.equal(own, guesses[: len(own)])).sum()
+            self.last[row] += min(int(hits[draw]), num_drafts) + 1
+            text, self.guesses[row] = self._text(table, self.last[row] + 1), []
+            for _ in range(MAX_DRAFTS + 1):
+                right = next_token((*text, *self.guesses[row]), self.seed[row], vocab)
+                self.guesses[row].append(right if self.rng.random() < 0.8 else self.rng.randrange(vocab))
+            matches[draw] = self.rng.randrange(3)
+        return Outcome(np.array(tokens, np.int32), hits, matches)

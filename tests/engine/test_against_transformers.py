@@ -1,0 +1,200 @@
+"""In float32, the engine's tokens are those of transformers, on the CPU and, where there is one, the GPU."""
+
+import json
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.generation import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from batchgen.engine.request import EngineError, EngineOptions, Sampling
+from batchgen.engine.start import start_engine
+from tests.engine.drive import SMOL, generate, nested_prompts
+from tests.engine.tiny import save_tiny_model
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = {"rope_theta": 1e4, "original_max_position_embeddings": 128}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "attention_bias": True, "num_key_value_heads": 4}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
+}
+
+
+def start(model, device="cpu", **options):
+    return start_engine(EngineOptions(str(model), device=device, dtype="float32", **options))
+
+
+def squeeze(loop, **limits):
+    loop.device.limits = replace(loop.device.limits, **limits)
+    loop.reset()
+
+
+def greedy(model, prompt, count):
+    ids = torch.tensor([prompt])
+    output = model.generate(ids, attention_mask=ids >= 0, max_new_tokens=count, do_sample=False, eos_token_id=None)
+    return output[0, len(prompt) :].tolist()
+
+
+def check_under_pressure(loop, prompts, expected, num_slots):
+    """The same tokens however the job is cut up."""
+    roomy, sampling = loop.device.limits, Sampling(len(expected[0]))
+    expected = {(i, sample): output for i, output in enumerate(expected) for sample in range(2)}
+    assert generate(loop, prompts, sampling, n=2) == expected
+    assert loop.counters.computed_prompt_tokens < loop.counters.prompt_tokens
+    assert (loop.counters.accepted_tokens > 0) == roomy.speculate
+    squeeze(loop, full_sizes=(7,), max_rows=5)
+    assert generate(loop, prompts, sampling, n=2) == expected
+    squeeze(loop, full_sizes=roomy.full_sizes, max_rows=roomy.max_rows, num_slots=num_slots)
+    loop.scheduler._forecast.reserve = lambda *_: True
+    assert generate(loop, prompts, sampling, n=2) == expected
+    assert loop.counters.preemptions > 0
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_output_on_tiny_models(tmp_path, name, speculate):
+    model = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    prompts = nested_prompts(np.random.default_rng(0), 96)
+    loop = start(tmp_path, speculate=speculate, kv_tokens=4000)
+    # On so small a model drafts would seldom pay.
+    squeeze(loop, step_cost=1e6)
+    check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_greedy_output_on_the_gpu(tmp_path):
+    model = save_tiny_model(tmp_path, MODELS["qwen3"][0], **MODELS["qwen3"][1])
+    prompts = nested_prompts(np.random.default_rng(0), 96)
+    loop = start(tmp_path, "cuda", kv_tokens=4000)
+    squeeze(loop, step_cost=1e6)
+    check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
+
+
+@pytest.fixture(scope="module")
+def smol_reference():
+    tokenizer, model = AutoTokenizer.from_pretrained(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    note = "The ferry to the island leaves at nine, and the last one comes back at half past five in the evening."
+    texts = [f"{note} Repeat that word for word.", f"{note} When does it leave?", "Count from one to ten."]
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    return prompts, [greedy(model, prompt, 20) for prompt in prompts]
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_greedy_output_on_real_weights(smol_reference, speculate):
+    check_under_pressure(start(SMOL, speculate=speculate, kv_tokens=1000), *smol_reference, num_slots=110)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return save_tiny_model(folder), start(folder, kv_tokens=20_000)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 20, "top_p": 0.8, "min_p": 0.05}],
+    ids=str,
+)
+def test_samples_fit_the_reference_distribution(tiny, settings):
+    model, loop = tiny
+    prompt, count = [5, 9, 33], 3000
+    scores = TemperatureLogitsWarper(1.3)(None, model(torch.tensor([prompt])).logits[:, -1].detach())
+    for name, warper in (("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper), ("min_p", MinPLogitsWarper)):
+        scores = warper(settings[name])(None, scores) if name in settings else scores
+    chances = scores[0].double().softmax(0).numpy()
+    outputs = generate(loop, [prompt], Sampling(1, temperature=1.3, **settings), n=count)
+    counts = np.bincount([tokens[0] for tokens in outputs.values()], minlength=len(chances))
+    assert not counts[chances == 0].any()
+    assert chisquare(counts[chances > 0], count * chances[chances > 0]).pvalue > 0.001
+
+
+def test_a_seed_gives_the_same_samples_whatever_else_runs(tiny):
+    _, loop = tiny
+    prompts, sampling = nested_prompts(np.random.default_rng(1), 96), Sampling(25, temperature=0.4, top_p=0.9)
+    squeeze(loop, speculate=True, step_cost=1e6)
+    together = generate(loop, prompts, sampling, n=8)
+    assert loop.counters.accepted_tokens > 0
+    assert len({tuple(together[4, sample]) for sample in range(8)}) == 8
+    squeeze(loop, speculate=False)
+    alone = generate(loop, prompts[4:5], sampling, n=3, seeds=[4])
+    assert [alone[0, sample] for sample in range(3)] == [together[4, sample] for sample in range(3)]
+    assert generate(loop, prompts[4:5], sampling, seeds=[5])[0, 0] != alone[0, 0]
+
+
+def test_a_stop_token_ends_the_output_even_within_an_accepted_draft(tiny):
+    model, loop = tiny
+    squeeze(loop, speculate=True, step_cost=1e9)
+    prompt = [7, 8, 9]
+    free = greedy(model, prompt, 60)
+    for stop in set(free):
+        output = generate(loop, [prompt], Sampling(60, stop_token_ids=frozenset({stop})))[0, 0]
+        assert output == free[: free.index(stop) + 1]
+
+
+def edit_weights(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    os.remove(folder / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_logits_that_are_not_finite_fail_only_their_row(tmp_path):
+    model = save_tiny_model(tmp_path)
+    edit_weights(tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][0].fill_(float("nan")))
+    outputs = generate(start(tmp_path), [[5, 0], [5, 6]], Sampling(3))
+    assert "NaN" in outputs[0, 0]
+    assert outputs[1, 0] == greedy(model, [5, 6], 3)
+
+
+def test_sharded_weights_load(tmp_path):
+    model = save_tiny_model(tmp_path / "whole")
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="50KB")
+    assert generate(start(tmp_path / "sharded"), [[5, 6]], Sampling(5))[0, 0] == greedy(model, [5, 6], 5)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop("model.norm.weight"), "lack 1 tensors, such as model.norm.weight"),
+        (lambda tensors: tensors.update(extra=torch.ones(1)), "holds the tensor extra"),
+        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}), r"model.norm.weight is \[1\]"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(tmp_path, edit, message):
+    save_tiny_model(tmp_path)
+    edit_weights(tmp_path, edit)
+    with pytest.raises(EngineError, match=message):
+        start(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+    ],
+)
+def test_an_unsupported_model_is_refused_by_name_without_its_weights(tmp_path, change, named):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["Qwen2ForCausalLM"]} | change))
+    with pytest.raises(EngineError, match=named):
+        start(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_random_weights_run_in_half_precision(tmp_path, dtype):
+    save_tiny_model(tmp_path)
+    os.remove(tmp_path / "model.safetensors")
+    loop = start_engine(EngineOptions(str(tmp_path), device="cpu", dtype=dtype, random_weights=True))
+    outputs = generate(loop, [[first, 4] for first in range(10)], Sampling(4))
+    assert loop.info.dtype == dtype
+    assert all(len(tokens) == 4 for tokens in outputs.values()) and len(set(map(tuple, outputs.values()))) > 1

@@ -1,0 +1,26 @@
+"""Tiny random models of each family, made by transformers."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny_model(folder, family="llama", **overrides):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | overrides)).eval()
+    # Biases start at zero and norms at one, which would hide their being misplaced.
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(float("norm" in name), 0.15)
+    model.save_pretrained(folder)
+    return model
