@@ -1,5 +1,6 @@
 """A run of consecutive records of one file, whatever its format."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,12 @@ def plain_name(name: str) -> str:
     return name.strip().lower()
 
 
+def among(names: list[str], wanted: Collection[str] | None) -> list[str]:
+    """The names that spell a wanted column. None wants them all."""
+    plain = None if wanted is None else set(map(plain_name, wanted))
+    return [name for name in names if plain is None or plain_name(name) in plain]
+
+
 @dataclass
 class Block:
     file: InputFile
@@ -28,7 +35,7 @@ class Block:
 
     def column(self, name: str) -> Column | None:
         """The column of this name, in any case of letters. Where records spell it differently, the exact name wins."""
-        spellings = sorted((key for key in self.columns if plain_name(key) == plain_name(name)), key=name.__ne__)
+        spellings = sorted(among(list(self.columns), [name]), key=name.__ne__)
         if len(spellings) < 2:
             return self.columns[spellings[0]] if spellings else None
         cells = zip(*(self.to_python(self.columns[key]) for key in spellings), strict=True)

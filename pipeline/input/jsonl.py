@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.json as arrow_json
 
 from batchgen.pipeline.errors import UsageError
-from batchgen.pipeline.input.block import Block, Column
+from batchgen.pipeline.input.block import Block, Column, among
 from batchgen.pipeline.input.files import InputFile
 from batchgen.pipeline.input.types import JSON_TEXT, values_type
 
@@ -46,9 +46,9 @@ def read_chunks(file: InputFile, raw: IO[bytes], sizes: Iterator[int]) -> Iterat
         line, position = line + len(ends), raw.tell()
 
 
-def parse_chunk(chunk: Chunk) -> Block:
+def parse_chunk(chunk: Chunk, columns: Collection[str] | None) -> Block:
     table = _parse_with_arrow(chunk)
-    block = _parse_each_line(chunk) if table is None else _from_table(chunk.file, table)
+    block = _parse_each_line(chunk, columns) if table is None else _from_table(chunk.file, table)
     block.file_bytes = chunk.file_bytes
     return block
 
@@ -147,21 +147,17 @@ def _records(chunk: Chunk) -> Iterator[tuple[int, bytes]]:
             yield number, line
 
 
-def _parse_each_line(chunk: Chunk) -> Block:
-    lines = list(_records(chunk))
-    columns: dict[str, Column] = {}
-    errors = {}
-    for index, (number, line) in enumerate(lines):
+def _parse_each_line(chunk: Chunk, wanted: Collection[str] | None) -> Block:
+    records, errors = [], {}
+    for number, line in _records(chunk):
         try:
-            record = _parse_line(line)
+            records.append(_parse_line(line))
         except ValueError as error:
-            errors[index] = f"line {number} of {chunk.file.source} {error}"
-            continue
-        for key, value in record.items():
-            if key not in columns:
-                columns[key] = [None] * len(lines)
-            columns[key][index] = value
-    return Block(chunk.file, len(lines), columns, list(columns), errors)
+            errors[len(records)] = f"line {number} of {chunk.file.source} {error}"
+            records.append({})
+    names = list(dict.fromkeys(key for record in records for key in record))
+    columns: dict[str, Column] = {name: [record.get(name) for record in records] for name in among(names, wanted)}
+    return Block(chunk.file, len(records), columns, names, errors)
 
 
 def _parse_line(line: bytes) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.pipeline.errors import BatchgenError
-from batchgen.pipeline.input.block import Block, plain_name
+from batchgen.pipeline.input.block import Block, among
 from batchgen.pipeline.input.files import InputFile
 
 # The footer's sizes are those after dictionary encoding, so they do not say how many rows make a block.
@@ -34,7 +34,7 @@ def read_parquet(
 ) -> Iterator[Block]:
     parquet = open_parquet(file, raw)
     names = parquet.schema_arrow.names
-    wanted = names if columns is None else [name for name in names if plain_name(name) in map(plain_name, columns)]
+    wanted = among(names, columns)
     if len(set(wanted)) < len(wanted):
         raise BatchgenError(f"{file.location.name} has two columns called {max(wanted, key=wanted.count)}.")
     batches = parquet.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False)

@@ -25,7 +25,7 @@ def read_blocks(files: Iterable[InputFile], columns: Collection[str] | None = No
     sizes = itertools.chain(_FIRST_BLOCK_BYTES, itertools.repeat(BLOCK_BYTES))
     pieces = (piece for file in files for piece in _read_pieces(file, sizes, columns))
     file, row = None, 0
-    for block in map_ahead(lambda piece: parse_chunk(piece) if isinstance(piece, Chunk) else piece, pieces):
+    for block in map_ahead(lambda piece: parse_chunk(piece, columns) if isinstance(piece, Chunk) else piece, pieces):
         if block.file is not file:
             file, row = block.file, 0
         block.first_row = row

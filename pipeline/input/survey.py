@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchgen.pipeline.input.block import plain_name
+from batchgen.pipeline.input.block import among
 from batchgen.pipeline.input.files import InputFile, reading
 from batchgen.pipeline.input.jsonl import Chunk, count_records, parse_chunk, read_chunks
 from batchgen.pipeline.input.parquet import is_parquet, open_parquet
@@ -47,8 +47,8 @@ def merge_surveys(surveys: Iterable[Survey]) -> Survey:
 def _survey_chunk(chunk: Chunk, columns: Sequence[str] | None) -> Survey:
     if columns is not None and not _may_mention(chunk, columns):
         return Survey(count_records(chunk), {})
-    block = parse_chunk(chunk)
-    wanted = block.names if columns is None else [n for n in block.names if plain_name(n) in map(plain_name, columns)]
+    block = parse_chunk(chunk, columns)
+    wanted = among(block.names, columns)
     return Survey(block.size, _select({name: column_type(block.columns[name]) for name in wanted}, columns))
 
 
@@ -63,5 +63,5 @@ def _may_mention(chunk: Chunk, columns: Sequence[str]) -> bool:
 def _select(types: dict[str, pa.DataType], columns: Sequence[str] | None) -> dict[str, pa.DataType]:
     if columns is None:
         return types
-    found = {column: [types[name] for name in types if plain_name(name) == plain_name(column)] for column in columns}
+    found = {column: [types[name] for name in among(list(types), [column])] for column in columns}
     return {column: merge_types(kinds) for column, kinds in found.items() if kinds}

@@ -1,0 +1,3 @@
+from batchgen.jobs.cli import main
+
+main()

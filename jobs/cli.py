@@ -1,0 +1,103 @@
+"""The command line. Commands import late, so that `--help` answers quickly and a signal is caught from the start."""
+
+import contextlib
+import math
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from batchgen.jobs.arguments import model_options, run_options, to_options
+from batchgen.jobs.report_commands import export, status
+from batchgen.jobs.signals import Stop, run_until_stopped
+from batchgen.pipeline.errors import BatchgenError, RunAgainLater
+
+if TYPE_CHECKING:
+    from batchgen.jobs.worker import StartEngine
+
+
+@dataclass(frozen=True)
+class _Launch:
+    started: float  # on the monotonic clock
+    start_engine: "StartEngine | None"
+
+
+@click.group(commands=[status, export], context_settings={"help_option_names": ["-h", "--help"]})
+def batchgen() -> None:
+    """Offline batch jobs for language models."""
+
+
+@batchgen.command(params=[*run_options(), *model_options()])
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.pass_context
+def run(context: click.Context, dry_run: bool, **values: Any) -> None:
+    """Generate an answer for each row of INPUT: Parquet or JSONL files, folders, globs or URLs.
+
+    The same command resumes a run. Each option can also be a variable, such as BATCHGEN_MAX_TOKENS.
+    """
+    options, launch = to_options(context, values), context.obj
+    stop = Stop(math.inf if options.max_runtime is None else launch.started + options.max_runtime)
+
+    def job() -> None:
+        if dry_run:
+            from batchgen.jobs.dry_run import dry_run as look
+
+            look(options)
+        else:
+            from batchgen.jobs.run import run
+
+            run(options, launch.start_engine, stop, launch.started)
+
+    run_until_stopped(job, stop)
+
+
+@batchgen.command(params=model_options())
+@click.argument("inputs", metavar="FILE...", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, envvar="BATCHGEN_JSON", help="Print one JSON object.")
+@click.pass_context
+def bench(context: click.Context, as_json: bool, **values: Any) -> None:
+    """Time each FILE as a job of its own, loading the model once. The results are thrown away."""
+    options, launch, stop = to_options(context, values), context.obj, Stop()
+
+    def job() -> None:
+        from batchgen.jobs.bench import bench
+
+        bench(options, as_json, launch.start_engine, stop, launch.started)
+
+    run_until_stopped(job, stop)
+
+
+def exit_code(arguments: Sequence[str], start_engine: "StartEngine | None" = None, started: float | None = None) -> int:
+    """Runs a command, and turns what went wrong into a message."""
+    try:
+        launch = _Launch(started or time.monotonic(), start_engine)
+        return batchgen.main(arguments, "batchgen", standalone_mode=False, obj=launch) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return RunAgainLater.exit_code
+    except Exception as error:
+        from batchgen.engine.request import EngineError
+        from batchgen.pipeline.locations import without_credentials
+
+        expected = isinstance(error, BatchgenError | EngineError)
+        message = str(error) if expected else f"This is a fault in batchgen.\n{traceback.format_exc()}"
+        with contextlib.suppress(OSError):
+            click.echo(f"batchgen: {without_credentials(message)}", err=True)
+        return error.exit_code if isinstance(error, BatchgenError) else 1
+
+
+def main(start_engine: "StartEngine | None" = None) -> NoReturn:
+    # Until now the process has only computed, so its CPU time says when it began.
+    code = exit_code(sys.argv[1:], start_engine, time.monotonic() - time.process_time())
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, AttributeError):
+            stream.flush()
+    # All is committed. A reader thread may still be inside Arrow, which an orderly shutdown would wait for or abort.
+    os._exit(code)

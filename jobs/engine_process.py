@@ -1,0 +1,127 @@
+"""The job's handle on an engine that runs in a process of its own.
+
+There it never waits for the pipeline's interpreter lock, loads while the input is read, and can crash or be killed
+without costing a result.
+"""
+
+import contextlib
+import selectors
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from batchgen.engine.request import Counters, EngineError, EngineInfo, EngineOptions, Requests, Results
+from batchgen.jobs import worker
+from batchgen.jobs.channel import Channel
+from batchgen.pipeline.processes import start_process
+
+T = TypeVar("T")
+
+
+class EngineProcess:
+    """Any thread may `start`, `submit` and `stop`. One thread does the rest."""
+
+    def __init__(self, options: EngineOptions, start: worker.StartEngine | None = None) -> None:
+        """`start` is pickled, so it must be a function that the child can import."""
+        self.info: EngineInfo | None = None  # once it is ready
+        self.counters = Counters()  # as of the last results received
+        self._recipe = start or worker.start_engine, options
+        ours, self._theirs = socket.socketpair()
+        self._channel = Channel(ours)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._channel, selectors.EVENT_READ)
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+        self._results: list[Results] = []
+        self._answers: list[Any] = []
+        self._last_word: str | None = None
+
+    def start(self) -> None:
+        """Returns at once, and does nothing the second time. Work may be submitted while the model loads."""
+        with self._lock:
+            if self._process or self._closed:
+                return
+            descriptor = self._theirs.fileno()
+            self._process = start_process(worker.__name__, str(descriptor), pass_fds=[descriptor])
+            self._theirs.close()
+            self._send(self._recipe)
+
+    def submit(self, requests: Requests) -> None:
+        self._send((worker.submit, (requests,), False))
+
+    def stop(self, samples: list[tuple[int, int]]) -> None:
+        if samples:
+            self._send((worker.stop, (samples,), False))
+
+    def receive(self, timeout: float) -> list[Results]:
+        """What has come, waiting up to `timeout` for a first message. A failure is raised after what came before it."""
+        while self._selector.select(timeout):
+            try:
+                self._read_message()
+            except EngineError:
+                if not self._results:
+                    raise
+                break
+            timeout = 0
+        results, self._results = self._results, []
+        return results
+
+    def wait_until_ready(self) -> EngineInfo:
+        self.start()
+        while not self.info:
+            self._read_message()
+        return self.info
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs `function(loop, *arguments)` in the engine's process, between two steps. All of it is pickled."""
+        self.start()
+        self._send((function, arguments, True))
+        while not self._answers:
+            self._read_message()
+        return self._answers.pop()
+
+    def reset(self) -> None:
+        """Drops all work, the cache and the counters."""
+        self.call(worker.reset)
+        self._results, self.counters = [], Counters()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._process:
+                self._process.kill()  # it holds nothing that needs saving
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(0.5)  # a GPU's driver can take seconds to let go
+            for resource in (self._selector, self._channel, self._theirs):
+                resource.close()
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # the receiving thread learns why it died, and says so
+            self._channel.send(message)
+
+    def _read_message(self) -> None:
+        try:
+            kind, *contents = self._channel.receive()
+        except EOFError:
+            raise EngineError(self._last_word or self._cause_of_death()) from None
+        if kind == "ready":
+            self.info = contents[0]
+        elif kind == "answer":
+            self._answers.append(contents[0])
+        elif kind == "failed":
+            self._last_word = contents[0]
+            raise EngineError(self._last_word)
+        else:
+            results, self.counters = contents
+            if len(results):
+                self._results.append(results)
+
+    def _cause_of_death(self) -> str:
+        code = self._process.wait() if self._process else 0
+        if code == -signal.SIGKILL:
+            return "the engine's process was killed, most likely because the host ran out of memory"
+        return f"the engine's process died: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"

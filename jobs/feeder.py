@@ -1,0 +1,87 @@
+"""Keeps the engine supplied from a thread of its own, with no more unfinished work than the window allows."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from batchgen.jobs.engine_process import EngineProcess
+from batchgen.jobs.signals import in_background
+from batchgen.pipeline.completions import Completion, InFlight, failures
+from batchgen.pipeline.order import WINDOW_BYTES, WINDOW_SAMPLES, Arrival, in_prefix_order
+from batchgen.pipeline.rows import Row
+
+
+class _Cancelled(Exception):
+    """The job has ended, so the feeder's thread unwinds."""
+
+
+class Feeder:
+    def __init__(self, arrivals: Iterator[Arrival], in_flight: InFlight, engine: EngineProcess, memory: int) -> None:
+        self._in_flight, self._engine = in_flight, engine
+        self._room = threading.Condition()
+        self._samples = 0  # handed on, and not yet released
+        self._bytes = 0.0
+        self._cancelled = False
+        self._failed: deque[Row] = deque()
+        self.has_read_all = False
+        self.first_submitted: float | None = None  # on the monotonic clock
+        self.last_submitted: float | None = None
+        self._outcome = in_background(lambda: self._feed(arrivals, memory))
+
+    def is_done(self, held: int) -> bool:
+        """Whether the `held` completions that the caller has yet to release are the last. Raises what the thread did."""
+        if not self._outcome.done():
+            return False
+        self._outcome.result()
+        return self._samples == held
+
+    def take_failures(self) -> list[Completion]:
+        """Of the rows that were wrong before they reached the engine."""
+        rows = [self._failed.popleft() for _ in range(len(self._failed))]
+        return [completion for row in rows for completion in failures(row)]
+
+    def release(self, completions: Sequence[Completion]) -> None:
+        nbytes = sum(completion.row.nbytes / len(completion.row.samples) for completion in completions)
+        with self._room:
+            self._samples -= len(completions)
+            self._bytes -= nbytes
+            self._room.notify()
+
+    def close(self) -> None:
+        with self._room:
+            self._cancelled = True
+            self._room.notify()
+
+    def _feed(self, arrivals: Iterator[Arrival], memory: int) -> None:
+        batches = in_prefix_order(self._without_failures(arrivals), memory, lambda: self._samples < WINDOW_SAMPLES // 2)
+        with contextlib.closing(batches):
+            for rows in batches:
+                self._reserve(rows)
+                self._engine.submit(self._in_flight.begin(rows))
+                self.last_submitted = time.monotonic()
+                self.first_submitted = self.first_submitted or self.last_submitted
+
+    def _without_failures(self, arrivals: Iterator[Arrival]) -> Iterator[Arrival]:
+        for arrival in arrivals:
+            failed = [row for row in arrival.rows if row.error]
+            for row in failed:
+                self._reserve([row])
+                self._failed.append(row)
+            self._check_cancelled()
+            yield arrival._replace(rows=[row for row in arrival.rows if not row.error]) if failed else arrival
+        self.has_read_all = True
+
+    def _reserve(self, rows: list[Row]) -> None:
+        with self._room:
+            self._room.wait_for(
+                lambda: self._cancelled or (self._samples < WINDOW_SAMPLES and self._bytes < WINDOW_BYTES)
+            )
+            self._check_cancelled()
+            self._samples += sum(len(row.samples) for row in rows)
+            self._bytes += sum(row.nbytes for row in rows)
+
+    def _check_cancelled(self) -> None:
+        if self._cancelled:
+            raise _Cancelled

@@ -1,0 +1,169 @@
+"""One run of a job: finds what is left to do, and moves results from the engine to the output until it is done."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+import pyarrow as pa
+
+from batchgen.jobs.engine_process import EngineProcess
+from batchgen.jobs.feeder import Feeder
+from batchgen.jobs.plan import Plan
+from batchgen.jobs.progress import Console, Progress
+from batchgen.jobs.signals import Stop, in_background
+from batchgen.jobs.summary import Summary
+from batchgen.pipeline.completions import Completion, InFlight
+from batchgen.pipeline.input.files import InputFile, find_inputs, real_name, stem
+from batchgen.pipeline.input.identity import identify
+from batchgen.pipeline.input.unfinished import find_unfinished
+from batchgen.pipeline.job_input import Census, JobInput
+from batchgen.pipeline.locations import locate
+from batchgen.pipeline.output.folder import Output, open_output
+from batchgen.pipeline.output.manifest import InputRecord, Manifest
+from batchgen.pipeline.output.store import open_store
+from batchgen.pipeline.output.writer import PartWriter
+from batchgen.pipeline.results import ResultTables
+from batchgen.pipeline.rows import RowMaker
+
+_POLL_SECONDS = 0.02
+_TABLE_SECONDS = 0.1  # a table costs about a millisecond, however few its rows
+_TABLE_ROWS = 4096
+
+
+def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> Summary:
+    """Starts the engine only if there is a row to do. All results are committed when it returns or raises."""
+    options = plan.options
+    url = output_url(plan)
+    files, left_out = job_files(plan, console)
+    files, records = _identify(files, {} if options.overwrite else Manifest(open_store(url)).inputs)
+    flags = {"overwrite": options.overwrite, "retry_errors": options.retry_errors}
+    with open_output(url, plan.manifest(), records, **flags, stopping=stop) as output:
+        if options.dtype != "auto":
+            output.resolve({"dtype": options.dtype})
+        summary = Summary(output.name, files_left_out=left_out)
+        complete = {f.source: output.recorded(f.source).rows or 0 for f in files if output.is_complete(f.source)}
+        job_input = JobInput(files, plan.rows, options.limit, output.finished, complete)
+        if job_input.unread:
+            stop.may_hold_results = True
+            _Run(plan, job_input, output, engine, console, summary).drive(stop)
+    summary.totals = output.totals()
+    return summary
+
+
+def output_url(plan: Plan) -> str:
+    return plan.options.output or f"{stem(plan.options.inputs[0])}.out"
+
+
+def job_files(plan: Plan, console: Console) -> tuple[list[InputFile], int]:
+    """The files to work on, and how many more are left for a later run."""
+    inputs = find_inputs(plan.options.inputs, output_url(plan))
+    if inputs.ignored:
+        more = f" and {len(inputs.ignored) - 3:,} more" if len(inputs.ignored) > 3 else ""
+        console.say(f"Passing over {', '.join(inputs.ignored[:3])}{more}: hidden, or not named as Parquet or JSONL.")
+    unfinished = find_unfinished(inputs.files)
+    for source, reason in unfinished.items():
+        console.warn(f"Leaving {source} for a later run, as it may not be complete: {reason}.")
+    return [file for file in inputs.files if file.source not in unfinished], len(unfinished)
+
+
+def _identify(
+    files: Sequence[InputFile], recorded: dict[str, InputRecord]
+) -> tuple[list[InputFile], list[InputRecord]]:
+    """A file keeps the name it first had, also if it is now reached through a link or through another folder."""
+    present = {file.source for file in files}
+    absent = [record for record in recorded.values() if record.source not in present]
+    if absent and present - recorded.keys():
+        old_names = {r.location if "://" in r.location else real_name(locate(r.location)): r.source for r in absent}
+        files = [replace(file, source=old_names.get(real_name(file.location), file.source)) for file in files]
+    identities = identify(files, {source: record.identity for source, record in recorded.items()})
+    records = [InputRecord(f.source, f.location.name, identity) for f, identity in zip(files, identities, strict=True)]
+    return list(files), records
+
+
+class _Run:
+    def __init__(
+        self, plan: Plan, job_input: JobInput, output: Output, engine: EngineProcess, console: Console, summary: Summary
+    ) -> None:
+        self._plan, self._input, self._output = plan, job_input, output
+        self._engine, self._console, self._summary = engine, console, summary
+        self._in_flight = InFlight(plan.model, plan.options.seed)
+        self._progress = Progress(console)
+        self._held: list[Completion] = []
+        self._writing: tuple[ResultTables, PartWriter] | None = None
+        self._written_at = 0.0
+        self._engine_checked = self._sizes_recorded = False
+
+        now = datetime.fromisoformat(output.remember("date", datetime.now().isoformat(timespec="seconds")))
+        arrivals = job_input.arrivals(RowMaker(plan.model, plan.rows, now), engine.start, console.warn)
+        self._feeder = Feeder(arrivals, self._in_flight, engine, plan.options.sort_memory)
+        # The engine need not wait for the census, but the first part does: it fixes the schema of them all.
+        self._census = in_background(job_input.census)
+
+    def drive(self, stop: Stop) -> None:
+        with contextlib.closing(self._feeder), contextlib.closing(self._progress):
+            try:
+                while not self._is_done() and not stop():
+                    self._collect()
+                    self._note_what_is_known()
+                    if len(self._held) >= _TABLE_ROWS or time.monotonic() > self._written_at + _TABLE_SECONDS:
+                        self._write()
+                self._summary.stopped = not self._is_done()
+                self._note_what_is_known()
+            finally:
+                self._write()
+        self._summary.counters = self._engine.counters
+        self._summary.submitted = self._feeder.first_submitted, self._feeder.last_submitted
+
+    def _is_done(self) -> bool:
+        return self._feeder.is_done(len(self._held)) and self._writing is not None
+
+    def _collect(self) -> None:
+        results = self._engine.receive(_POLL_SECONDS)
+        if self._engine.info and not self._engine_checked:
+            info, self._engine_checked = self._engine.info, True
+            self._output.resolve({"dtype": info.dtype})
+            self._console.say(
+                f"{'engine':<15}{info.device}, {info.dtype}, a context of {info.max_context:,} tokens, "
+                f"KV memory for {info.kv_tokens:,}"
+            )
+        completions, to_stop = self._in_flight.collect(results)
+        self._engine.stop(to_stop)
+        self._held += completions + self._feeder.take_failures()
+
+    def _note_what_is_known(self) -> None:
+        if not self._census.done():
+            return
+        census = self._census.result()
+        if not self._writing:
+            self._start_writing(census)
+        if self._feeder.has_read_all and not self._sizes_recorded:
+            # With its results counted, a finished file need never be read again.
+            whole = [
+                source for source, survey in census.surveys.items() if self._input.rows_read[source] == survey.rows
+            ]
+            self._output.record_sizes({s: (census.surveys[s].rows, self._input.results_wanted[s]) for s in whole})
+            self._sizes_recorded = True
+
+    def _start_writing(self, census: Census) -> None:
+        plan, output = self._plan, self._output
+        types = {field.name: field.type for field in output.remember_schema(pa.schema(census.types), "input_types")}
+        census.check(plan.rows, types)
+        tables = ResultTables(plan.rows.carried, types, plan.token_ids)
+        self._writing = tables, output.start_writing(output.remember_schema(tables.schema), plan.options.commit_every)
+        output.record_sizes({s: (survey.rows, output.recorded(s).results) for s, survey in census.surveys.items()})
+        self._progress.set_size(census.rows, census.rows_left)
+
+    def _write(self) -> None:
+        self._written_at = time.monotonic()
+        if not self._writing:
+            return
+        (tables, writer), completions, self._held = self._writing, self._held, []
+        writer.check()
+        if completions:
+            writer.add(tables.build(completions))
+            self._feeder.release(completions)
+            self._summary.add(completions)
+        if self._engine.info:
+            self._progress.show(self._summary.rows, self._engine.counters)

@@ -1,0 +1,51 @@
+"""What the user asked for. This module imports nothing slow, because `--help` needs it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Named as on the command line. None leaves a choice to the model, or to an automatic rule."""
+
+    inputs: tuple[str, ...]
+    output: str | None = None
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+
+    prompt_column: str | None = None
+    settings_from: tuple[str, ...] = ()
+    raw: bool = False
+    on_too_long: str = "error"
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    n: int | None = None
+    seed: int = 0
+    stop: tuple[str, ...] | None = None
+
+    keep: tuple[str, ...] = ()
+    token_ids: bool = False
+    commit_every: float | None = None
+    overwrite: bool = False
+    retry_errors: bool = False
+
+    limit: int | None = None
+    max_runtime: float | None = None
+    sort_memory: int = 1 << 30
+    quiet: bool = False
+
+    device: str = "auto"
+    dtype: str = "auto"
+    max_context: int | None = None
+    kv_tokens: int | None = None
+    speculate: str = "auto"
+    random_weights: bool = False
+
+    origins: Mapping[str, str] = field(default_factory=dict)  # where each option that was given came from

@@ -1,0 +1,38 @@
+"""`batchgen run`, from its options to its exit."""
+
+import contextlib
+import time
+
+import click
+
+from batchgen.jobs.engine_process import EngineProcess
+from batchgen.jobs.job import run_job
+from batchgen.jobs.options import Options
+from batchgen.jobs.plan import make_plan
+from batchgen.jobs.progress import Console
+from batchgen.jobs.signals import Stop
+from batchgen.jobs.worker import StartEngine
+from batchgen.pipeline.errors import BatchgenError, RunAgainLater
+
+
+def run(options: Options, start: StartEngine | None, stop: Stop, started: float) -> None:
+    console = Console(options.quiet)
+    plan = make_plan(options)
+    console.say("\n".join(plan.describe()))
+    for warning in plan.warnings():
+        console.warn(warning)
+    with contextlib.closing(EngineProcess(plan.engine, start)) as engine:
+        summary = run_job(plan, engine, console, stop)
+
+    if not options.quiet:
+        with contextlib.suppress(OSError):  # the exit code matters more than a reader that has gone
+            click.echo("\n".join(["", *summary.lines(time.monotonic() - started)]))
+    if summary.stopped:
+        raise stop.error()
+    if summary.files_left_out:
+        raise RunAgainLater("Some input may still be being written. Run the same command again when it is complete.")
+    if not summary.totals.results:
+        raise BatchgenError("The input has no rows.")
+    if summary.totals.errors == summary.totals.results:
+        causes = summary.errors.lines(3) if options.quiet else []
+        raise BatchgenError("\n".join([f"No row succeeded. See the `error` column in {summary.output}.", *causes]))

@@ -1,0 +1,1 @@
+"""All of a model but its weights: its config, tokenizer and chat template."""

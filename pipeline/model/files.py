@@ -1,0 +1,125 @@
+"""Finds a model's small files, in a folder or on the Hugging Face Hub, and says what is in them."""
+
+import hashlib
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from batchgen.pipeline.errors import BatchgenError, UsageError
+from batchgen.pipeline.locations import describe
+from batchgen.pipeline.model.tokenizer import Tokenizer, load_tokenizer
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SMALL_FILES = (
+    *_VOCABULARIES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+
+
+class Model:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        """Downloads what is small. The weights are the engine's business."""
+        path = Path(os.path.expanduser(name))
+        if path.is_dir():
+            if revision:
+                raise UsageError(f"--revision is for models on the Hub, and {name} is a folder.")
+            self.name, self.folder, self.revision = str(path.absolute()), path.absolute(), None
+        else:
+            self.name, self.folder = name, _download(name, revision)
+            self.revision = self.folder.name  # the cache names a snapshot after its commit
+        if not (self.folder / "config.json").is_file():
+            raise UsageError(f"{name} has no config.json, so it is not a model in the format of transformers.")
+        self.config = self._read("config.json")
+        self.generation_config = self._read("generation_config.json")
+        self.has_tokenizer = any((self.folder / file).is_file() for file in _VOCABULARIES)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._count("vocab_size")
+
+    @property
+    def max_context(self) -> int:
+        return self._count("max_position_embeddings")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """Loaded on first use, which takes a second or two."""
+        return load_tokenizer(self.folder) if self.has_tokenizer else None
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Publishers put them in any of three places."""
+        named = [self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")]
+        named.append(self.tokenizer.eos_token_id if self.tokenizer else None)
+        ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
+        return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < self.vocab_size)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """For the manifest. A folder is known by its contents, since it may be moved, or overwritten in place."""
+        if self.revision:
+            return {"model": self.name, "revision": self.revision}
+        files = [self.folder / name for name in _SMALL_FILES] + sorted(self.folder.glob("*.safetensors"))
+        try:
+            return {"model": {file.name: _fingerprint(file) for file in files if file.is_file()}}
+        except OSError as error:
+            raise BatchgenError(f"Cannot read {error.filename}: {describe(error)}") from None
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError) as error:
+            raise BatchgenError(f"Cannot read {self.folder / name}: {describe(error)}") from None
+
+    def _count(self, key: str) -> int:
+        if not isinstance(self.config.get(key), int):
+            raise BatchgenError(f"The config.json of {self.name} has no {key}.")
+        return self.config[key]
+
+
+def _download(name: str, revision: str | None) -> Path:
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(name):
+        raise UsageError(f"There is no model folder at {name}.")
+
+    import huggingface_hub
+    from huggingface_hub import errors
+    from tqdm import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=list(_SMALL_FILES), tqdm_class=NoBar
+            )
+        )
+    except errors.GatedRepoError:
+        raise UsageError(f"{name} is gated. Ask for access on its Hub page, then run: hf auth login") from None
+    except errors.RevisionNotFoundError:
+        raise UsageError(f"{name} has no revision {revision}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UsageError(f"{name} is neither a folder nor a model on the Hugging Face Hub that you can see.") from None
+    except Exception as error:  # the Hub's client passes on the errors of its HTTP library
+        raise BatchgenError(f"Cannot fetch the model {name}: {describe(error).splitlines()[0]}") from None
+
+
+def _fingerprint(file: Path) -> str:
+    """Weights are too large to read twice, but training changes nearly every stretch of them."""
+    size = file.stat().st_size
+    if file.suffix != ".safetensors" or size < 1 << 20:
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    with file.open("rb", buffering=0) as stream:
+        samples = [os.pread(stream.fileno(), 256, start) for start in range(0, size, size // 256)]
+    return hashlib.sha256(b"".join([str(size).encode(), *samples])).hexdigest()[:16]
