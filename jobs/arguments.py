@@ -54,9 +54,9 @@ def _option(*names: str, **settings: Any) -> click.Option:
     return click.Option(names, envvar=variable, **settings)
 
 
-def _read_config(context: click.Context, _: click.Parameter, path: str | None) -> None:
+def _read_config(context: click.Context, _: click.Parameter, path: str | None) -> str | None:
     if path is None:
-        return
+        return None
     try:
         with open(path, "rb") as file:
             table = tomllib.load(file)
@@ -78,6 +78,7 @@ def _read_config(context: click.Context, _: click.Parameter, path: str | None) -
         # As text, a value passes the same checks as on the command line, where 1.5 is no whole number.
         defaults[name] = list(map(str, values)) if known[name].multiple else str(value)
     context.default_map = defaults
+    return path
 
 
 def model_options() -> list[click.Parameter]:

@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import click
-import pyarrow as pa
 
 from batchgen.engine.request import EngineInfo
 from batchgen.jobs.engine_process import EngineProcess
@@ -91,7 +90,6 @@ def _start_up(plan: Plan, engine: EngineProcess) -> EngineInfo:
     engine.start()
     plan.manifest()
     _ = plan.model.tokenizer
-    pa.array([0])  # Arrow imports pandas, if there is one, for its first array
     return engine.wait_until_ready()
 
 

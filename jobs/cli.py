@@ -1,6 +1,7 @@
 """The command line. Commands import late, so that `--help` answers quickly and a signal is caught from the start."""
 
 import contextlib
+import io
 import math
 import os
 import sys
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
 class _Launch:
     started: float  # on the monotonic clock
     start_engine: "StartEngine | None"
+
+
+class _NoPandas:
+    """Arrow imports pandas wherever it finds it, which takes longer than the rest of a run with nothing to do."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("batchgen's command line does without pandas", name=name)
 
 
 @click.group(commands=[status, export], context_settings={"help_option_names": ["-h", "--help"]})
@@ -94,6 +103,9 @@ def exit_code(arguments: Sequence[str], start_engine: "StartEngine | None" = Non
 
 
 def main(start_engine: "StartEngine | None" = None) -> NoReturn:
+    sys.meta_path.insert(0, _NoPandas())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model writes more than some locales can show
     # Until now the process has only computed, so its CPU time says when it began.
     code = exit_code(sys.argv[1:], start_engine, time.monotonic() - time.process_time())
     for stream in (sys.stdout, sys.stderr):

@@ -31,7 +31,7 @@ class Feeder:
         self._outcome = in_background(lambda: self._feed(arrivals, memory))
 
     def is_done(self, held: int) -> bool:
-        """Whether the `held` completions that the caller has yet to release are the last. Raises what the thread did."""
+        """Whether the `held` completions, not yet released, are the last. Raises what ended the thread."""
         if not self._outcome.done():
             return False
         self._outcome.result()

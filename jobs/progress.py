@@ -25,7 +25,7 @@ class Console:
 
 
 class Progress:
-    """A bar on a terminal, and plain lines in a log. Its clock starts at the first `show`, when the model has loaded."""
+    """A bar on a terminal, and plain lines in a log. Its clock starts at the first `show`."""
 
     def __init__(self, console: Console) -> None:
         self._console = console

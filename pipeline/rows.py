@@ -71,7 +71,7 @@ class Selection:
 
     block: Block
     indices: list[int]
-    samples: list[Sequence[int]]  # [indices]
+    samples: Sequence[Sequence[int]]  # [indices]
     settings: list[tuple[Settings, str | None]]  # [records] with what is wrong with them, if anything
     results: int  # that the whole block gives
 

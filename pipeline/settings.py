@@ -66,7 +66,7 @@ def show(value: Any) -> str:
 def _whole(low: int, high: int) -> Callable[[Any], int]:
     def check(value: Any) -> int:
         # A column with a missing cell comes from pandas as floats, which are exact up to 2**53.
-        if isinstance(value, float | Decimal) and abs(value) <= 2**53 and value == int(value):
+        if type(value) in (float, Decimal) and abs(value) <= 2**53 and value == int(value):
             value = int(value)
         if type(value) is not int or not low <= value <= high:
             raise RowError(f"a whole number from {low:,} to {high:,}")

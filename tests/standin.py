@@ -45,6 +45,12 @@ def save_shape(folder, **overrides):
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-6,
         "max_position_embeddings": 4096,
         "eos_token_id": END,
     }

@@ -1,15 +1,16 @@
 """A run of consecutive records of one file, whatever its format."""
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from batchgen.pipeline.input.files import InputFile
 
 # Python values are for JSON that has no single Arrow type, or that Arrow would not keep as it is.
-Column = pa.Array | list[Any]
+Column: TypeAlias = pa.Array | list[Any]
 
 
 def plain_name(name: str) -> str:
@@ -50,12 +51,11 @@ class Block:
         """A cell that has no Python value, such as text that is not UTF-8, becomes None and an entry in `errors`."""
         if isinstance(column, list):
             return column
-        if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
-            return list(column.to_numpy(zero_copy_only=False))  # a datetime would drop the nanoseconds
-        try:
+        with contextlib.suppress(ValueError, OverflowError):
             return column.to_pylist()
-        except (ValueError, OverflowError):
-            return [self._cell(column, index) for index in range(self.size)]
+        # Python has no nanoseconds and no year 10000, but Arrow takes a time back as a plain number.
+        column = column.view(_times_as_numbers(column.type))
+        return [self._cell(column, index) for index in range(self.size)]
 
     def _cell(self, column: pa.Array, index: int) -> Any:
         try:
@@ -63,3 +63,11 @@ class Block:
         except (ValueError, OverflowError) as error:
             self.errors[index] = f"row {self.first_row + index} of {self.file.source} cannot be read: {error}"
             return None
+
+
+def _times_as_numbers(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([child.with_type(_times_as_numbers(child.type)) for child in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_times_as_numbers(kind.value_type))
+    return pa.int64() if pa.types.is_temporal(kind) and kind.bit_width == 64 else kind

@@ -104,7 +104,8 @@ def _list(location: Location, ignored: list[str]) -> Iterator[InputFile]:
             raise
         root = _before_wildcards(path)
         matches = fs.glob(path, detail=True)
-        entries = {name: info for name, info in matches.items() if info["type"] != "directory"}
+        is_folder = os.path.isdir if location.is_local else lambda name: matches[name]["type"] == "directory"
+        entries = {name: info for name, info in matches.items() if not is_folder(name)}
         for folder in matches.keys() - entries.keys():
             entries.update(_walk(location.at(folder)))
     else:

@@ -18,6 +18,7 @@ from batchgen.pipeline.input.types import JSON_TEXT, values_type
 
 MAX_LINE_BYTES = 64 << 20
 MAX_NESTING = 48  # Parquet readers refuse a schema that is much deeper
+_HEAD_BYTES = 64 << 10
 _SAMPLE_BYTES = 8 << 10
 _TOO_LONG = b"\0too long\n"  # stands in for a line over the limit
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -59,7 +60,7 @@ def count_records(chunk: Chunk) -> int:
 
 def _whole_lines(stream: IO[bytes], sizes: Iterator[int], file: InputFile) -> Iterator[bytes]:
     data = stream.read(next(sizes)).removeprefix(codecs.BOM_UTF8)
-    _refuse_other_formats(data, file)
+    _refuse_other_formats(data[:_HEAD_BYTES], file)
     held: list[bytes | memoryview] = []  # the start of a line that is not complete yet
     held_bytes = 0
     while data:
@@ -87,7 +88,7 @@ def _refuse_other_formats(head: bytes, file: InputFile) -> None:
         cause = "spreads an object over several lines. Write one object a line, for instance with: jq -c ."
     elif re.search(rb"\}\r\{", head):
         cause = "ends its lines with a carriage return alone. Save it with Unix or Windows line ends"
-    elif head.strip() and not re.search(rb"(?m)^\s*\{", head):
+    elif head.strip() and not re.search(rb"(?m)^[ \t]*\{", head):
         cause = "is neither Parquet nor JSONL. If it is CSV or a spreadsheet, convert it to one of the two"
     else:
         return
@@ -102,7 +103,7 @@ def _parse_with_arrow(chunk: Chunk) -> pa.Table | None:
     records = _count_objects(chunk)
     if not records:
         return None
-    sample_end = chunk.ends[min(np.searchsorted(chunk.ends, _SAMPLE_BYTES), len(chunk.ends) - 1)]
+    sample_end = chunk.ends[min(int(np.searchsorted(chunk.ends, _SAMPLE_BYTES)), len(chunk.ends) - 1)]
     if sample_end > 64 * _SAMPLE_BYTES:
         return None
     try:

@@ -10,9 +10,6 @@ from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.input.block import Block, among
 from batchgen.pipeline.input.files import InputFile
 
-# The footer's sizes are those after dictionary encoding, so they do not say how many rows make a block.
-_ROWS_AT_A_TIME = 128
-
 
 def is_parquet(file: InputFile, raw: IO[bytes]) -> bool:
     magic = raw.read(4)
@@ -37,11 +34,18 @@ def read_parquet(
     wanted = among(names, columns)
     if len(set(wanted)) < len(wanted):
         raise BatchgenError(f"{file.location.name} has two columns called {max(wanted, key=wanted.count)}.")
-    batches = parquet.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False)
+    batches = parquet.iter_batches(_rows_at_a_time(parquet.metadata), columns=wanted, use_threads=False)
     for group in _groups(batches, sizes):
         rows = sum(map(len, group))
         arrays = {name: pa.concat_arrays([batch[name] for batch in group]) for name in wanted}
         yield Block(file, rows, arrays, names, file_bytes=file.size * rows / parquet.metadata.num_rows)
+
+
+def _rows_at_a_time(footer: pq.FileMetaData) -> int:
+    """Never many, because the footer's sizes are those after dictionary encoding, and can be far too small."""
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    row_bytes = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
+    return min(128, 1 + (8 << 20) // (1 + row_bytes))
 
 
 def _groups(batches: Iterator[pa.RecordBatch], sizes: Iterator[int]) -> Iterator[list[pa.RecordBatch]]:

@@ -14,7 +14,7 @@ from batchgen.pipeline.input.jsonl import Chunk, count_records, parse_chunk, rea
 from batchgen.pipeline.input.parquet import is_parquet, open_parquet
 from batchgen.pipeline.input.reading import BLOCK_BYTES, map_ahead
 from batchgen.pipeline.input.stream import open_file
-from batchgen.pipeline.input.types import column_type, merge_types, normal_type
+from batchgen.pipeline.input.types import arrow_type, column_type, merge_types
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def survey_file(file: InputFile, columns: Sequence[str] | None = None) -> Survey
     with reading(file.location), open_file(file) as raw:
         if is_parquet(file, raw):
             parquet = open_parquet(file, raw)
-            types = {field.name: normal_type(field.type) for field in parquet.schema_arrow}
+            types = {field.name: arrow_type(field.type) for field in parquet.schema_arrow}
             return Survey(parquet.metadata.num_rows, _select(types, columns))
         chunks = read_chunks(file, raw, itertools.repeat(BLOCK_BYTES))
         return merge_surveys(map_ahead(lambda chunk: _survey_chunk(chunk, columns), chunks))

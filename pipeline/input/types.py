@@ -15,9 +15,12 @@ _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.
 
 
 def column_type(column: Column) -> pa.DataType:
-    if isinstance(column, list):
-        return values_type(column)
-    return normal_type(column.type)
+    return values_type(column) if isinstance(column, list) else arrow_type(column.type)
+
+
+def arrow_type(kind: pa.DataType) -> pa.DataType:
+    """A file's own JSON column is text already, and must not be encoded a second time."""
+    return pa.string() if isinstance(kind, pa.JsonType) else normal_type(kind)
 
 
 def normal_type(kind: pa.DataType) -> pa.DataType:
@@ -88,6 +91,8 @@ def _merge(a: pa.DataType, b: pa.DataType) -> pa.DataType:
         return a
     if all(pa.types.is_floating(kind) or (pa.types.is_integer(kind) and kind != pa.uint64()) for kind in (a, b)):
         return pa.int64() if pa.types.is_integer(a) and pa.types.is_integer(b) else pa.float64()
+    if pa.types.is_timestamp(a) and pa.types.is_timestamp(b) and a.tz == b.tz:
+        return max(a, b, key=lambda kind: ("s", "ms", "us", "ns").index(kind.unit))
     if all(pa.types.is_list(kind) or pa.types.is_large_list(kind) for kind in (a, b)):
         return _list_of(_merge(a.value_type, b.value_type))
     if pa.types.is_struct(a) and pa.types.is_struct(b):

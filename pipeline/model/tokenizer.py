@@ -56,7 +56,7 @@ class Tokenizer:
         self._find_hidden = re.compile(rf"{self._mark}h(\d+)e")
         self._find_seam = re.compile(_any_of(self._seams()))
         probe = self._backend.encode("a")
-        text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
         self._opening, self._closing = _pack(probe.ids[: text[0]]), _pack(probe.ids[text[-1] + 1 :])
 
     def special_id(self, text: str) -> int | None:
@@ -124,7 +124,8 @@ class Tokenizer:
                 for number, token in self._added.items()
             ]
         )
-        return backend, {backend.token_to_id(name): number for number, name in names.items()}
+        given = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
+        return backend, {given[name]: number for number, name in names.items()}
 
     def _secret(self, number: int) -> str:
         return f"<{self._mark}c{number}>"
