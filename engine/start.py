@@ -10,7 +10,8 @@ from batchgen.engine.attention.attention import Attention
 from batchgen.engine.loop import Loop
 from batchgen.engine.model.decoder import Decoder
 from batchgen.engine.model.files import fetch_weights, read_config
-from batchgen.engine.model.shape import Shape, rope_table
+from batchgen.engine.model.rope import rope_table
+from batchgen.engine.model.shape import Shape
 from batchgen.engine.model.weights import Weights
 from batchgen.engine.request import EngineError, EngineInfo, EngineOptions
 from batchgen.engine.runner.compile_cache import compile_cache
@@ -46,20 +47,21 @@ def _choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
-def _choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+def _choose_dtype(name: str, device: torch.device, config: dict[str, Any]) -> torch.dtype:
     if name != "auto":
         return DTYPES[name]
     if device.type == "cpu":
         return torch.float32
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
+    saved_as = config.get("dtype") or config.get("torch_dtype")
+    return torch.bfloat16 if has_bfloat16 and saved_as != "float16" else torch.float16
 
 
-def _load_decoder(options: EngineOptions, config: Any, device: torch.device, dtype: torch.dtype) -> Decoder:
+def _load_decoder(options: EngineOptions, config: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Decoder:
     shape = Shape.of(config)
     weights = Weights(shape, device, dtype)  # before the download, so that a model too large for the GPU fails early
     weights.randomize() if options.random_weights else weights.load(fetch_weights(options))
-    rope = rope_table(config, shape.head_dim, options.max_context or config.max_position_embeddings, device)
+    rope = rope_table(config, shape.head_dim, options.max_context or config["max_position_embeddings"], device)
     kernels = import_module(f"batchgen.engine.kernels.{'on_gpu' if device.type == 'cuda' else 'twins'}")
     return Decoder(shape, weights, rope, kernels)
 

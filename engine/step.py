@@ -60,14 +60,6 @@ ROW_STATE = np.dtype(
 
 
 @dataclass(frozen=True)
-class Tile:
-    """One size of attention item."""
-
-    tokens: int  # at most
-    parallel: int  # how many such items keep the device busy
-
-
-@dataclass(frozen=True)
 class Limits:
     """What the runner can take, and what things cost there."""
 
@@ -77,7 +69,8 @@ class Limits:
     table_size: int
     vocab_size: int
     full_sizes: tuple[int, ...]  # token counts at which a step runs efficiently, ascending; the last is the limit
-    tiles: tuple[Tile, ...]  # ascending
+    item_tokens: int  # at most
+    parallel_items: int  # how many keep the device busy
     max_parts: int
     speculate: bool
     step_cost: float  # of an empty step, in computed tokens
@@ -91,8 +84,7 @@ class Plan:
     table_writes: Ints  # [2, writes] entry, slot
     token_writes: Ints  # [2, writes] slot, token id
     tokens: Ints  # [tokens, Token]
-    items: Ints  # [items, Item] by tile, and within a tile the longest first
-    tile_bounds: Ints  # [tiles + 1] into items
+    items: Ints  # [items, Item] the longest first
     chunks: Ints  # [chunks, Item] long runs of one prompt's tokens, for which the runner has a faster kernel
     draws: Ints  # [draws, Draw]
 
@@ -115,6 +107,6 @@ class Device(Protocol):
 
     @property
     def min_chunk(self) -> int | None:
-        """The fewest tokens that should come as one of `Plan.chunks`, or None for no chunks."""
+        """The least work, in tokens times positions, that should come as one of `Plan.chunks`; None for no chunks."""
 
     def launch(self, plan: Plan) -> Launched: ...

@@ -1,6 +1,7 @@
 """Long prefill chunks through FlashInfer, which compiles in the background while Triton does the work."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 
@@ -10,25 +11,28 @@ from torch import Tensor
 from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.model.shape import Shape
 
-MIN_CHUNK = 1024  # tokens; below this, leaving the CUDA graph costs more than the kernel gains
+LONG_PROMPT = 8192  # tokens; on shorter ones FlashInfer does not win back its import
+MIN_CHUNK = 3500 * 3500  # tokens times positions; below this, copying the keys costs what the kernel gains
 
 
 class ChunkAttention:
     def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
         self._prefill: Callable[..., Tensor] | None = None
         # A daemon, so that a job which ends first does not wait for the compiler.
-        self.loader = threading.Thread(target=self._load, args=(shape, device, dtype), daemon=True)
+        self._loader = threading.Thread(target=self._load, args=(shape, device, dtype), daemon=True)
         self._untried = device.type == "cuda" and dtype.itemsize == 2 and shape.head_dim in (64, 128, 256)
 
     @property
     def min_chunk(self) -> int | None:
         return MIN_CHUNK if self._prefill else None
 
-    def prepare(self) -> None:
+    def prepare(self, wait: bool = False) -> None:
         """Begin to load FlashInfer. Its import takes seconds, so only a job with long prompts asks for it."""
         if self._untried:
             self._untried = False
-            self.loader.start()
+            self._loader.start()
+        if wait and self._loader.is_alive():
+            self._loader.join()
 
     def __call__(self, q: Tensor, cache: Tensor, batch: Batch, chunks: list[list[int]]) -> None:
         assert self._prefill
@@ -38,6 +42,9 @@ class ChunkAttention:
             batch.parts[first : first + count] = self._prefill(q[first : first + count], k, v, causal=True)
 
     def _load(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+        # The import holds the interpreter lock for seconds, and each step needs that lock back hundreds of times.
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(2e-5)
         try:
             from flashinfer import single_prefill_with_kv_cache
 
@@ -48,3 +55,5 @@ class ChunkAttention:
             logging.getLogger(__name__).info("Long prompts run on Triton, since FlashInfer did not load: %s", error)
         else:
             self._prefill = single_prefill_with_kv_cache
+        finally:
+            sys.setswitchinterval(interval)

@@ -17,15 +17,17 @@ class Batch:
     num_parts: Tensor  # [tokens]
     table: Tensor  # [entries]
     items: Tensor  # [at least the items, Item]
-    tile_bounds: Tensor  # [tiles + 1]
+    num_items: Tensor  # [1]
     parts: Tensor  # [parts, heads, dim] attention over one span; the tokens' own come first
     log_sums: Tensor  # [parts, heads] of the span's weights, to base 2
 
 
 @dataclass(frozen=True)
 class TileShape:
-    queries: int  # tokens times the query heads of one KV head
-    keys: int
-    warps: int
+    thin: int  # queries, which are tokens times the query heads of one KV head; for one row's decode or drafts
+    wide: int  # for prefill and for groups
+    thin_keys: int  # in one turn of the loop
+    wide_keys: int
     stages: int
-    programs: int  # at most; each takes every so-manyth item
+    registers: int  # at most, for each thread
+    programs: int  # each takes every so-manyth item

@@ -14,81 +14,81 @@ OWN = tl.constexpr(OWN_PART)
 
 
 @triton.jit
-def _accumulate(
-    acc, peak, total, q, head_cache, table, start, end, limits, scale,
-    MASKED: tl.constexpr, STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+def _attend_tile(
+    queries, head_cache, run, positions, first_parts, parts, log_sums, scale,
+    first_token, num_tokens, start, end, part, kv_head,
+    Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax over positions start to end. If MASKED, each query sees only those below its limit."""
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    for block in range(start, end, BLOCK_N):
-        positions = block + tl.arange(0, BLOCK_N)
-        # Reading the last slot again, in place of those past the end, keeps stale NaNs out without masking the loads.
-        slots = tl.load(table + (tl.minimum(positions, end - 1) if MASKED else positions))
-        keys = head_cache + slots.to(tl.int64)[:, None] * STRIDE + dims
+    lanes, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    is_query = lanes < num_tokens * GROUP
+    tokens = first_token + tl.minimum(lanes // GROUP, num_tokens - 1)  # [BLOCK_M]
+    heads = kv_head * GROUP + lanes % GROUP
+    q = tl.load(queries + (tokens * Q_STRIDE + heads * DIM)[:, None] + dims, is_query[:, None] & (dims < DIM), 0)
+    end = tl.minimum(end, tl.load(positions + first_token + num_tokens - 1) + 1)
+    limits = tl.minimum(end, tl.load(positions + tokens) + 1)
+
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    peak = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    # Reading the last slot again, in place of those past the end, keeps stale NaNs out without masking the loads.
+    # Slots are fetched a turn early, since Triton would otherwise spend half of its pipeline's depth on them.
+    keys = tl.arange(0, BLOCK_N)
+    slots = tl.load(run + tl.minimum(start + keys, end - 1))
+    for block in tl.range(start, end, BLOCK_N, num_stages=STAGES):
+        at = head_cache + slots.to(tl.int64)[:, None] * (KV_HEADS * 2 * DIM) + dims
+        slots = tl.load(run + tl.minimum(block + BLOCK_N + keys, end - 1))
         if DIM == BLOCK_D:
-            k, v = tl.load(keys), tl.load(keys + DIM)
+            k, v = tl.load(at), tl.load(at + DIM)
         else:
-            k, v = tl.load(keys, dims < DIM, 0), tl.load(keys + DIM, dims < DIM, 0)
+            k, v = tl.load(at, dims < DIM, 0), tl.load(at + DIM, dims < DIM, 0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if MASKED:
-            scores = tl.where(positions[None, :] < limits[:, None], scores, -float("inf"))
+        scores = tl.where(keys[None, :] < (limits - block)[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
         peak = new_peak
-    return acc, peak, total
+
+    out = tl.where(part == OWN, tokens, tl.load(first_parts + tokens) + part) * KV_HEADS * GROUP + heads
+    tl.store(log_sums + out, peak + tl.log2(total), is_query)
+    tl.store(parts + out[:, None] * DIM + dims, acc * (1 / total)[:, None], is_query[:, None] & (dims < DIM))
 
 
-@triton.jit(do_not_specialize=["tile"])
+@triton.jit
 def _attend(
-    queries, cache, table, positions, first_parts, items, tile_bounds, tile, parts, log_sums, scale,
+    queries, cache, table, positions, first_parts, items, num_items, parts, log_sums, scale,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    THIN: tl.constexpr, WIDE: tl.constexpr, THIN_N: tl.constexpr, WIDE_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
-    first_work = tl.load(tile_bounds + tile) * KV_HEADS + tl.program_id(0)
-    for work in range(first_work, tl.load(tile_bounds + tile + 1) * KV_HEADS, tl.num_programs(0)):
+    # One launch serves both tiles, so that items which wait on memory run beside those which compute.
+    for work in range(tl.program_id(0), tl.load(num_items) * KV_HEADS, tl.num_programs(0)):
         item, kv_head = items + work // KV_HEADS * ITEM_WIDTH, work % KV_HEADS
         first_token, num_tokens, run = tl.load(item), tl.load(item + 1), table + tl.load(item + 2)
         start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-
-        lanes, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-        is_query = lanes < num_tokens * GROUP
-        tokens = first_token + tl.minimum(lanes // GROUP, num_tokens - 1)  # [BLOCK_M]
-        heads = kv_head * GROUP + lanes % GROUP
-        q = tl.load(queries + (tokens * Q_STRIDE + heads * DIM)[:, None] + dims, is_query[:, None] & (dims < DIM), 0)
-        end = tl.minimum(end, tl.load(positions + first_token + num_tokens - 1) + 1)
-        limits = tl.minimum(end, tl.load(positions + tokens) + 1)
-
-        acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-        peak = tl.full((BLOCK_M,), -float("inf"), tl.float32)
-        total = tl.zeros((BLOCK_M,), tl.float32)
-        head_cache = cache + kv_head * 2 * DIM
-        if BLOCK_M > 64:  # narrower tiles wait on memory, and gain more from one long pipeline than from no mask
-            seen_by_all = tl.minimum(end, tl.load(positions + first_token) + 1)
-            middle = start + (seen_by_all - start) // BLOCK_N * BLOCK_N
-            acc, peak, total = _accumulate(
-                acc, peak, total, q, head_cache, run, start, middle, limits, scale,
-                False, KV_HEADS * 2 * DIM, DIM, BLOCK_N, BLOCK_D,
+        if THIN == WIDE or num_tokens * GROUP <= THIN:
+            _attend_tile(
+                queries, cache + kv_head * 2 * DIM, run, positions, first_parts, parts, log_sums, scale,
+                first_token, num_tokens, start, end, part, kv_head,
+                Q_STRIDE, KV_HEADS, GROUP, DIM, THIN, THIN_N, BLOCK_D, STAGES,
             )  # fmt: skip
-            start = middle
-        acc, peak, total = _accumulate(
-            acc, peak, total, q, head_cache, run, start, end, limits, scale,
-            True, KV_HEADS * 2 * DIM, DIM, BLOCK_N, BLOCK_D,
-        )  # fmt: skip
-
-        at = tl.where(part == OWN, tokens, tl.load(first_parts + tokens) + part) * KV_HEADS * GROUP + heads
-        tl.store(log_sums + at, peak + tl.log2(total), is_query)
-        tl.store(parts + at[:, None] * DIM + dims, acc * (1 / total)[:, None], is_query[:, None] & (dims < DIM))
+        else:
+            _attend_tile(
+                queries, cache + kv_head * 2 * DIM, run, positions, first_parts, parts, log_sums, scale,
+                first_token, num_tokens, start, end, part, kv_head,
+                Q_STRIDE, KV_HEADS, GROUP, DIM, WIDE, WIDE_N, BLOCK_D, STAGES,
+            )  # fmt: skip
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, tile: int, shape: TileShape) -> None:
+def attend(q: Tensor, cache: Tensor, batch: Batch, shape: TileShape) -> None:
     _, kv_heads, _, dim = cache.shape
     _attend[(shape.programs,)](
-        q, cache, batch.table, batch.positions, batch.first_parts, batch.items, batch.tile_bounds, tile,
+        q, cache, batch.table, batch.positions, batch.first_parts, batch.items, batch.num_items,
         batch.parts, batch.log_sums, dim**-0.5 / math.log(2), q.stride(0), kv_heads, q.shape[1] // kv_heads, dim,
-        shape.queries, shape.keys, max(triton.next_power_of_2(dim), 16), num_warps=shape.warps, num_stages=shape.stages,
+        shape.thin, shape.wide, shape.thin_keys, shape.wide_keys, max(triton.next_power_of_2(dim), 16), shape.stages,
+        maxnreg=shape.registers, num_warps=4,
     )  # fmt: skip
 
 

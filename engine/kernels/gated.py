@@ -7,6 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+MIN_FUSED_TOKENS = 512  # below this the product waits on memory, where cuBLAS is faster
+TILE_TOKENS, TILE_WEIGHTS, TILE_DEPTH, BAND_TILES = 128, 256, 64, 16
+
 
 @triton.jit
 def _gate(pairs):
@@ -14,26 +17,24 @@ def _gate(pairs):
     return tl.fdiv(gate * up, 1 + tl.exp2(gate * -1.4426950408889634))
 
 
-@triton.jit(do_not_specialize=["size"])
-def _activate(product, out, size, BLOCK: tl.constexpr):
-    # Sizes are even multiples of 8, and saying so allows wide loads.
-    size = size * 8
-    at = tl.program_id(0) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
-    pairs = tl.reshape(tl.load(product + at, at < 2 * size).to(tl.float32), (BLOCK, 2))
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, _gate(pairs), at < size)
+@triton.jit
+def _activate(product, out, INNER: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0), tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
+    pairs = tl.load(product + token.to(tl.int64) * 2 * INNER + columns, columns < 2 * INNER, 0).to(tl.float32)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + token.to(tl.int64) * INNER + columns, _gate(tl.reshape(pairs, (BLOCK, 2))), columns < INNER)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _fused(
+def _gated_product(
     x, weight, out, num_tokens,
     HIDDEN: tl.constexpr, INNER: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BAND: tl.constexpr, SPECIALIZE: tl.constexpr,
+    BAND: tl.constexpr,
 ):  # fmt: skip
-    tiles_m = tl.cdiv(num_tokens, BLOCK_M)
-    tiles_n = tl.cdiv(2 * INNER, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=not SPECIALIZE, warp_specialize=SPECIALIZE):
-        # Tiles go down bands of tokens, so that those in flight share their operands in the L2 cache.
+    """Applies the gate to each tile of the product while it is still in registers."""
+    tiles_m, tiles_n = tl.cdiv(num_tokens, BLOCK_M), tl.cdiv(2 * INNER, BLOCK_N)
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        # Tiles go along bands of tokens, so that those in flight share their operands in the L2 cache.
         band_start = tile // (BAND * tiles_n) * BAND
         height = tl.minimum(tiles_m - band_start, BAND)
         m = (band_start + tile % (BAND * tiles_n) % height) * BLOCK_M
@@ -44,18 +45,19 @@ def _fused(
         out.store([m, n // 2], _gate(tl.reshape(product, (BLOCK_M, BLOCK_N // 2, 2))).to(out.dtype))
 
 
-def fused(x, weight, m=128, n=256, k=64, stages=3, warps=8, band=16, per_sm=1, specialize=False):
-    out = x.new_empty(len(x), len(weight) // 2)
-    programs = min(132 * per_sm, triton.cdiv(len(x), m) * triton.cdiv(len(weight), n))
-    blocks = (x, [m, k]), (weight, [n, k]), (out, [m, n // 2])
-    _fused[(programs,)](
-        *(TensorDescriptor.from_tensor(*block) for block in blocks), len(x), x.shape[1], out.shape[1], m, n, k, band, specialize,
-        num_stages=stages, num_warps=warps,
-    )  # fmt: skip
-    return out
+def fused_product(x: Tensor, weight: Tensor, out: Tensor, programs: int) -> None:
+    m, n, k = TILE_TOKENS, TILE_WEIGHTS, TILE_DEPTH
+    tiles = [TensorDescriptor.from_tensor(*pair) for pair in ((x, [m, k]), (weight, [n, k]), (out, [m, n // 2]))]
+    _gated_product[(programs,)](*tiles, len(x), x.shape[1], out.shape[1], m, n, k, BAND_TILES, num_stages=4, num_warps=8)
 
 
 def gated_product(x: Tensor, weight: Tensor) -> Tensor:
-    out = x.new_empty(len(x), len(weight) // 2)
-    _activate[(triton.cdiv(out.numel(), 1024),)](F.linear(x, weight), out, out.numel() // 8, 1024)
+    inner = len(weight) // 2
+    out = x.new_empty(len(x), inner)
+    # The fused kernel is shaped for Hopper, and its copy engine wants rows that start at multiples of 16 bytes.
+    fits = x.is_cuda and x.itemsize == 2 and x.shape[1] % 8 == inner % 8 == 0 and len(x) >= MIN_FUSED_TOKENS
+    if fits and (properties := torch.cuda.get_device_properties(x.device)).major == 9:
+        fused_product(x, weight, out, properties.multi_processor_count)
+    else:
+        _activate[len(x), triton.cdiv(inner, 1024)](F.linear(x, weight), out, inner, 1024)
     return out

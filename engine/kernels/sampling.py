@@ -138,9 +138,9 @@ def _sample(all_logits, states, positions, out, STATE: tl.constexpr, VOCAB: tl.c
     tl.store(out + draw, token)
 
 
-def sample(logits: Tensor, states: Tensor, positions: Tensor, block=4096, warps=16) -> Tensor:
+def sample(logits: Tensor, states: Tensor, positions: Tensor) -> Tensor:
     out = torch.empty_like(positions)
-    _sample[(len(logits),)](logits, states, positions, out, states.shape[1], logits.shape[1], block, num_warps=warps)
+    _sample[(len(logits),)](logits, states, positions, out, states.shape[1], logits.shape[1], 4096, num_warps=16)
     return out
 
 

@@ -41,11 +41,10 @@ def rope_and_store(qkv: Tensor, cache: Tensor, rope: Tensor, norms: Tensor | Non
     q.copy_(rotate(q, 0))
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, tile: int, shape: TileShape) -> None:
-    """Work through one tile's items, writing `batch.parts` and `batch.log_sums`. q: [tokens, heads, dim]."""
+def attend(q: Tensor, cache: Tensor, batch: Batch, shape: TileShape) -> None:
+    """Work through the items, writing `batch.parts` and `batch.log_sums`. q: [tokens, heads, dim]."""
     kv_heads, dim = cache.shape[1], cache.shape[3]
-    first_item, end_item = batch.tile_bounds[tile : tile + 2].tolist()
-    for first, count, table, start, end, part in batch.items[first_item:end_item].tolist():
+    for first, count, table, start, end, part in batch.items[: int(batch.num_items)].tolist():
         tokens = slice(first, first + count)
         positions = batch.positions[tokens]
         end = min(end, int(positions[-1]) + 1)

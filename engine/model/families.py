@@ -8,6 +8,15 @@ from batchgen.engine.request import EngineError
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 # The kinds left out change with the sequence's length, which would tie a cached prefix to one row.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+REQUIRED = (
+    "model_type",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "vocab_size",
+    "max_position_embeddings",
+)
 
 
 def check_supported(config: Mapping[str, Any]) -> None:
@@ -18,10 +27,11 @@ def check_supported(config: Mapping[str, Any]) -> None:
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method", "unnamed")
         raise EngineError(f"checkpoints quantised with {method} are not supported; use the unquantised model")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope_settings(config)
     features = {
-        "RoPE scaling": (rope.get("rope_type", rope.get("type", "default")), ROPE_TYPES),
+        "RoPE scaling": (rope["rope_type"], ROPE_TYPES),
         "partial_rotary_factor": (rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)), (1,)),
+        "RoPE mscale_all_dim": (rope.get("mscale_all_dim"), (None, 0)),
         "hidden_act": (config.get("hidden_act", "silu"), ("silu",)),
         "use_sliding_window": (bool(config.get("use_sliding_window")), (False,)),
         "mlp_bias": (bool(config.get("mlp_bias")), (False,)),
@@ -29,3 +39,16 @@ def check_supported(config: Mapping[str, Any]) -> None:
     for name, (value, supported) in features.items():
         if value not in supported:
             raise EngineError(f"{architecture} with {name} = {value} is not supported")
+    if missing := [key for key in REQUIRED if key not in config]:
+        raise EngineError(f"the model's config.json has no {missing[0]}")
+
+
+def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """In the current layout, whichever the config has."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {
+        "rope_type": rope.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "original_max_position_embeddings": config.get("max_position_embeddings"),
+        **rope,
+    }

@@ -1,37 +1,45 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub. Weights are fetched only when asked for."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub. Weights are fetched only when asked for."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-from transformers.utils.hub import cached_file, cached_files
-
 from batchgen.engine.model.families import check_supported
 from batchgen.engine.request import EngineError, EngineOptions
 
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
-def read_config(options: EngineOptions) -> Any:
-    try:
-        path = cached_file(options.model, "config.json", revision=options.revision)
-        if path is None:
-            raise EngineError(f"the model {options.model} has no config.json")
-        check_supported(json.loads(Path(path).read_bytes()))
-        return AutoConfig.from_pretrained(path)
-    except (OSError, ValueError) as error:
-        raise EngineError(f"cannot read the config of the model {options.model}: {error}") from error
+
+def read_config(options: EngineOptions) -> dict[str, Any]:
+    config = _read_json(_fetch(options, ["config.json"]) / "config.json")
+    check_supported(config)
+    return config
 
 
 def fetch_weights(options: EngineOptions) -> list[Path]:
+    folder = _fetch(options, [INDEX, SINGLE])
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        raise EngineError(f"the model {options.model} has no {SINGLE}; weights in other formats are not supported")
+    names = sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))
+    folder = _fetch(options, names)
+    return [folder / name for name in names]
+
+
+def _fetch(options: EngineOptions, names: list[str]) -> Path:
+    if Path(options.model).is_dir():
+        return Path(options.model)
+    from huggingface_hub import snapshot_download
+
     try:
-        index = cached_file(
-            options.model,
-            "model.safetensors.index.json",
-            revision=options.revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        names = {*json.loads(Path(index).read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
-        return [Path(file) for file in cached_files(options.model, sorted(names), revision=options.revision) or []]
-    except (OSError, ValueError, KeyError) as error:
-        raise EngineError(f"cannot get the safetensors weights of the model {options.model}: {error}") from error
+        return Path(snapshot_download(options.model, revision=options.revision, allow_patterns=names))
+    except Exception as error:  # the Hub's client passes on the errors of its HTTP library
+        raise EngineError(f"cannot fetch the model {options.model}: {error}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise EngineError(f"cannot read {path}: {error}") from error

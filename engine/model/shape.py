@@ -1,11 +1,7 @@
-"""A model's sizes and RoPE table, from its transformers config."""
+"""A model's sizes, from its config.json."""
 
 from dataclasses import dataclass
 from typing import Any
-
-import torch
-from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -24,21 +20,23 @@ class Shape:
     qk_norm: bool
 
     @classmethod
-    def of(cls, config: Any) -> "Shape":
-        bias = getattr(config, "attention_bias", False) and config.model_type != "qwen2"
+    def of(cls, config: dict[str, Any]) -> "Shape":
+        """Where a key is missing, the default is that of transformers."""
+        family, hidden, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
+        bias = bool(config.get("attention_bias")) and family != "qwen2"
         return cls(
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            inner=config.intermediate_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            vocab=config.vocab_size,
-            eps=config.rms_norm_eps,
-            tied=config.tie_word_embeddings,
-            qkv_bias=bias or config.model_type == "qwen2",
+            layers=config["num_hidden_layers"],
+            hidden=hidden,
+            inner=config["intermediate_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or (128 if family == "qwen3" else hidden // heads),
+            vocab=config["vocab_size"],
+            eps=config.get("rms_norm_eps", 1e-6),
+            tied=config.get("tie_word_embeddings", False),
+            qkv_bias=bias or family == "qwen2",
             out_bias=bias,
-            qk_norm=config.model_type == "qwen3",
+            qk_norm=family == "qwen3",
         )
 
     @property
@@ -51,14 +49,3 @@ class Shape:
         """Weights that a sampled token is multiplied by."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.hidden * (self.layers * (attention + 3 * self.inner) + self.vocab)
-
-
-def rope_table(config: Any, head_dim: int, positions: int, device: torch.device) -> Tensor:
-    """[positions, head_dim] in float32: the cosines, then the sines."""
-    kind = config.rope_parameters["rope_type"]
-    if kind == "default":  # the one kind that transformers keeps in each model's own file
-        frequencies, gain = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
-    else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
-    angles = torch.arange(positions, device=device)[:, None] * frequencies.to(device)
-    return torch.cat([angles.cos(), angles.sin()], 1) * gain

@@ -8,8 +8,8 @@ import torch
 
 def graph_sizes(limit: int) -> list[int]:
     """Close enough that padding costs little more than the matrix kernels' own tiles do."""
-    stretches = [(8, 8, 32), (32, 32, 256), (256, 64, 1024), (1024, 128, 2048), (2048, 256, 4096), (4096, 1024, limit)]
-    return [size for start, stride, end in stretches for size in range(start, min(end, limit), stride)] + [limit]
+    small = [8, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1152]
+    return [*small, *range(1280, 3072, 256), *range(3072, 6144, 512), *range(6144, limit + 1, 1024)]
 
 
 class Graphs:

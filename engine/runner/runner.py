@@ -1,12 +1,14 @@
 """Runs plans on the device. Nothing here waits for the device, except `wait`."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from batchgen.engine.attention.attention import Attention
+from batchgen.engine.attention.chunks import LONG_PROMPT
 from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.model.decoder import Decoder
 from batchgen.engine.request import EngineError
@@ -14,7 +16,6 @@ from batchgen.engine.runner.graphs import Graphs
 from batchgen.engine.step import MAX_DRAFTS, ROW_STATE, Draw, Ints, Item, Limits, Outcome, Plan, Token
 
 LOGITS_AT_ONCE = 1 << 28  # bounds their memory, however many rows draw
-LONG_PROMPT = 1024
 
 
 class Runner:
@@ -30,7 +31,7 @@ class Runner:
         self.guesses = ints(limits.max_rows + 1, MAX_DRAFTS + 1)
         self.tokens = ints(max_tokens, len(Token))
         self.items = ints(max_tokens + limits.max_parts, len(Item))
-        self.tile_bounds = ints(len(limits.tiles) + 1)
+        self.num_items = ints(1)
         self.draws = ints(max_tokens, len(Draw))
         self.outcome = ints(max_tokens, 3)
         self.stream = like.new_zeros(max_tokens, shape.hidden)
@@ -38,6 +39,7 @@ class Runner:
         self.log_sums = like.new_zeros(self.parts.shape[:2], dtype=torch.float32)
         self.allocate_slots(limits.num_slots)
         self.forward_graphs, self.draw_graphs = Graphs(self.forward), Graphs(self.draw)
+        self.profile: Any = None  # torch's, while a benchmark records
 
     def allocate_slots(self, num_slots: int) -> None:
         shape = self.decoder.shape
@@ -58,7 +60,7 @@ class Runner:
     def _launch(self, plan: Plan) -> None:
         if len(plan.new_rows):
             self.states[self._send(plan.new_rows)] = self._send(plan.new_states[:, None].view(np.int32))
-            if plan.items[:, Item.END].max(initial=0) > LONG_PROMPT:
+            if plan.new_states["last"].max() > LONG_PROMPT:
                 self.attention.chunks.prepare()
         for array, writes in ((self.table, plan.table_writes), (self.slot_tokens, plan.token_writes)):
             if writes.size:
@@ -67,7 +69,7 @@ class Runner:
         size = self.forward_graphs.padded(len(plan.tokens))
         self._fill(self.tokens, plan.tokens, size)
         self._fill(self.items, plan.items, len(plan.items))
-        self._fill(self.tile_bounds, plan.tile_bounds, len(plan.tile_bounds))
+        self.num_items.fill_(len(plan.items))
         if len(plan.chunks):
             self.forward(size, plan.chunks.tolist())
         else:
@@ -85,7 +87,7 @@ class Runner:
         if self.limits.speculate:
             ids = torch.where(offsets > 0, self.guesses[rows, (offsets - 1).clamp(min=0)], ids)
         batch = Batch(
-            positions, slots, first_parts, num_parts, self.table, self.items, self.tile_bounds, self.parts, self.log_sums
+            positions, slots, first_parts, num_parts, self.table, self.items, self.num_items, self.parts, self.log_sums
         )
         self.decoder.forward(ids, self.stream[:size], self.cache, batch, partial(self.attention, batch, chunks or []))
 

@@ -9,6 +9,7 @@ from batchgen.engine.request import EngineError
 from batchgen.engine.step import Limits
 
 GIB = 1 << 30
+FULL_SIZES = (512, 640, 1024, 1280, 2048, 3072, 4096, 6144, 8192, 16384)  # where cuBLAS wastes least on an H100
 CPU_KV_BYTES = 4 * GIB  # more buys a CPU nothing, and a scheduler's memory limit may be far below the machine's
 MAX_SLOTS = 1 << 24  # the host keeps a few bytes for each
 
@@ -19,7 +20,7 @@ def choose_limits(decoder: Decoder, attention: Attention, speculate: bool) -> Li
     max_context = len(decoder.rope)
     if like.is_cuda:
         max_tokens = 16384 if shape.hidden <= 2048 else 8192
-        full_sizes = (512, 768, 1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, *range(4096, max_tokens + 1, 1024))
+        full_sizes = tuple(size for size in FULL_SIZES if size <= max_tokens)
         max_rows, table_size = 8192, 1 << 26
         # Rough figures for an H100. Only their ratios matter, and those differ little between GPUs.
         flops, bandwidth, layer_seconds = 600e12, 2.7e12, 30e-6
@@ -35,7 +36,8 @@ def choose_limits(decoder: Decoder, attention: Attention, speculate: bool) -> Li
         table_size=max(table_size, 4 * max_context),
         vocab_size=shape.vocab,
         full_sizes=full_sizes,
-        tiles=attention.tiles,
+        item_tokens=attention.item_tokens,
+        parallel_items=attention.parallel_items,
         max_parts=4 * full_sizes[-1],
         speculate=speculate,
         step_cost=(shape.matrix_size * like.itemsize / bandwidth + shape.layers * layer_seconds) / token_seconds,

@@ -33,7 +33,6 @@ class Spans(NamedTuple):
 
 class Work(NamedTuple):
     items: Ints
-    tile_bounds: Ints
     chunks: Ints
     num_parts: Longs  # [rows] for each of the row's tokens, besides its own
 
@@ -41,9 +40,9 @@ class Work(NamedTuple):
 def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> Work:
     num_tokens = queries.num_tokens
     first_token = starts_of(num_tokens)
-    is_chunk = num_tokens >= (min_chunk or limits.full_sizes[-1] + 1)
-    # A row that fills the widest tile by itself gains nothing from company.
-    alone = is_chunk | (num_tokens >= 2 * limits.tiles[-1].tokens)
+    size = limits.item_tokens
+    alone = num_tokens >= 4 * size  # a row that fills its own items gains nothing from company
+    is_chunk = (num_tokens >= 16 * size) & (num_tokens * queries.end >= (min_chunk or np.inf))
     levels, covered = _shared_levels(queries, alone, limits.max_parts // 2)
     own = np.flatnonzero(~is_chunk)
     levels.append(Spans(own, np.ones_like(own), covered[own], queries.end[own], np.full_like(own, len(levels))))
@@ -52,14 +51,12 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
 
     last_row = spans.first_row + spans.num_rows - 1
     span_tokens = first_token[last_row] + num_tokens[last_row] - first_token[spans.first_row]
-    sizes, parallel = np.array([(tile.tokens, tile.parallel) for tile in limits.tiles]).T
-    tile = np.minimum(sizes.searchsorted(span_tokens), len(sizes) - 1)
-    num_tiles = -(-span_tokens // sizes[tile])
+    num_tiles = -(-span_tokens // size)
 
     # Only positions before a row's first token can be split off: every query sees all of those.
     length = np.where(is_own, queries.first[spans.first_row], spans.end) - spans.start
-    fair_share = np.bincount(tile, num_tiles * (spans.end - spans.start), len(sizes)) / parallel
-    pieces = np.maximum(length // np.maximum(fair_share.astype(np.int64), MIN_PIECE)[tile], 1)
+    fair_share = int(num_tiles @ (spans.end - spans.start)) // limits.parallel_items
+    pieces = np.maximum(length // max(fair_share, MIN_PIECE), 1)
     if ((pieces - is_own) * span_tokens).sum() > limits.max_parts:
         pieces[:] = 1
 
@@ -73,9 +70,9 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
 
     span, place = expand(pieces * num_tiles)  # [items]
     piece, nth_tile = np.divmod(place, num_tiles[span])
-    tile, row, is_last = tile[span], spans.first_row[span], piece == pieces[span] - 1
-    skipped = nth_tile * sizes[tile]
-    count = np.minimum(sizes[tile], span_tokens[span] - skipped)
+    row, is_last = spans.first_row[span], piece == pieces[span] - 1
+    skipped = nth_tile * size
+    count = np.minimum(size, span_tokens[span] - skipped)
     piece_length = (length // pieces)[span]
     start = spans.start[span] + piece * piece_length
     later_tokens = np.where(is_own[span], span_tokens[span] - skipped - count, 0)
@@ -83,11 +80,10 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
     part = np.where(is_last & is_own[span], OWN_PART, first_part[span] + piece)
     items = pack(first_token[row] + skipped, count, queries.table[row], start, end, part)
     # Long items start first. Sixteen-bit keys get NumPy's radix sort.
-    order = ((tile << 12) - np.minimum((end - start) >> 5, 4095)).astype(np.int16).argsort(kind="stable")
-    tile_bounds = np.append(0, np.bincount(tile, minlength=len(sizes)).cumsum()).astype(np.int32)
+    order = np.maximum((start - end) >> 4, -(1 << 15)).astype(np.int16).argsort(kind="stable")
 
     chunks = pack(first_token[is_chunk], num_tokens[is_chunk], queries.table[is_chunk], 0, queries.end[is_chunk], OWN_PART)
-    return Work(items[order], tile_bounds, chunks, num_parts)
+    return Work(items[order], chunks, num_parts)
 
 
 def _shared_levels(queries: Queries, alone: np.ndarray, max_parts: int) -> tuple[list[Spans], Longs]:

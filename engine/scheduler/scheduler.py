@@ -167,7 +167,7 @@ class Scheduler:
         rows.pending += num_draws
         self.counters.steps += 1
         writes = running.table.take_writes(), running.tokens.take_writes()
-        plan = Plan(new_rows, new_states, *writes, tokens, work.items, work.tile_bounds, work.chunks, draws)
+        plan = Plan(new_rows, new_states, *writes, tokens, work.items, work.chunks, draws)
         at = np.flatnonzero(num_draws)
         return plan, Ticket(rows.serial[at], num_draws[at], match[at])
 

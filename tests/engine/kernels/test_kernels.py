@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from batchgen.engine.attention.chunks import ChunkAttention
-from batchgen.engine.attention.tiles import SHAPES
+from batchgen.engine.attention.tiles import gpu_tile
 from batchgen.engine.kernels import twins
 from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.model.shape import Shape
@@ -49,7 +49,7 @@ def make_batch(positions, heads, dim, items=(), num_parts=None, num_slots=2000):
         num_parts=num_parts,
         table=ints(torch.randperm(num_slots)),
         items=ints(items),
-        tile_bounds=ints([0, len(items)]),
+        num_items=ints([len(items)]),
         parts=parts,
         log_sums=parts[..., 0].float().clone(),
     )
@@ -65,10 +65,19 @@ def test_rms_norm(width):
     assert_close(kernels.rms_norm(x, weight, 1e-5), twins.rms_norm(x, weight, 1e-5))
 
 
-@pytest.mark.parametrize("tokens", [8, 1000])
+@pytest.mark.parametrize("tokens", [8, 2200 if GPU else 200])
 def test_gated_product(tokens):
-    x, weight = randn(tokens, 96), randn(2 * 328, 96) / 8
+    x, weight = randn(tokens, 96), randn(2 * 1032, 96) / 8
     assert_close(kernels.gated_product(x, weight), twins.gated_product(x, weight))
+
+
+@pytest.mark.skipif(GPU, reason="gated_product chooses this kernel on the GPUs that it suits")
+def test_fused_gated_product():
+    from batchgen.engine.kernels.gated import fused_product
+
+    x, weight, out = randn(2200, 96), randn(2 * 136, 96) / 8, randn(2200, 136)
+    fused_product(x, weight, out, programs=5)
+    assert_close(out, twins.gated_product(x, weight))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS)
@@ -85,11 +94,10 @@ def test_rope_and_store(heads, kv_heads, dim):
     assert_close(actual[1].nan_to_num(), expected[1].nan_to_num())
 
 
-@pytest.mark.parametrize("tile", range(len(SHAPES)))
+@pytest.mark.parametrize("queries", [16, 64])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS)
-def test_attention_and_merge(heads, kv_heads, dim, tile):
-    shape = replace(SHAPES[tile][0], programs=3)
-    full = shape.queries // (heads // kv_heads)
+def test_attention_and_merge(heads, kv_heads, dim, queries):
+    full = queries // (heads // kv_heads)
     # A full causal tile, a first token, and two rows under a prefix in two pieces, of which one ends before its bound.
     positions = [*range(300, 300 + full), 0, 420, 555]
     items = [
@@ -105,7 +113,7 @@ def test_attention_and_merge(heads, kv_heads, dim, tile):
     cache[actual.table[600 + 421 : 1200]] = math.nan  # stale slots
     q = 2 * randn(len(positions), heads + 2, dim)
     for module, batch in ((kernels, actual), (twins, expected)):
-        module.attend(q[:, :heads], cache, batch, 0, shape)
+        module.attend(q[:, :heads], cache, batch, replace(gpu_tile(heads // kv_heads, dim, torch.bfloat16, 1), programs=3))
         module.merge(batch)
     assert_close(actual.parts, expected.parts)
     assert_close(actual.log_sums, expected.log_sums)
@@ -116,13 +124,12 @@ def test_attention_and_merge(heads, kv_heads, dim, tile):
 def test_flashinfer_chunks(heads, kv_heads, dim):
     pytest.importorskip("flashinfer")
     attention = ChunkAttention(Shape(1, 1, 1, heads, kv_heads, dim, 1, 0, *[False] * 4), torch.device("cuda", 0), DTYPE)
-    attention.prepare()
-    attention.loader.join()
+    attention.prepare(wait=True)
     chunks = [(0, 1100, 0, 0, 1100, OWN_PART), (1100, 333, 1100, 0, 833, OWN_PART)]
     actual = make_batch([*range(1100), *range(500, 833)], heads, dim, chunks)
     expected, cache, q = copy_of(actual), randn(2000, kv_heads, 2, dim), 2 * randn(1433, heads + 2, dim)
     attention(q[:, :heads], cache, actual, chunks)
-    twins.attend(q[:, :heads], cache, expected, 0, None)
+    twins.attend(q[:, :heads], cache, expected, None)
     assert_close(actual.parts, expected.parts)
 
 

@@ -58,9 +58,7 @@ class CheckingDevice:
 
     def _check_attention(self, plan, texts):
         seen, parts = defaultdict(list), defaultdict(list)
-        for tile, start, end in zip(self.limits.tiles, plan.tile_bounds, plan.tile_bounds[1:], strict=False):
-            assert (plan.items[start:end, 1] <= tile.tokens).all()
-        assert plan.tile_bounds[-1] == len(plan.items)
+        assert (plan.items[:, 1] <= self.limits.item_tokens).all()
         for first, count, table, start, end, part in [*plan.items.tolist(), *plan.chunks.tolist()]:
             self.num_reads += end - start
             for token in range(first, first + count):

@@ -10,7 +10,7 @@ from batchgen.engine.loop import Loop
 from batchgen.engine.request import Finish, Sampling
 from batchgen.engine.scheduler import items
 from batchgen.engine.scheduler.running import SAMPLE_STRIDE
-from batchgen.engine.step import Limits, Tile
+from batchgen.engine.step import Limits
 from tests.engine.drive import generate, make_requests, unpack
 from tests.engine.scheduler.checking_device import CheckingDevice, next_token
 
@@ -21,7 +21,8 @@ ROOMY = Limits(
     table_size=100_000,
     vocab_size=2,
     full_sizes=(64, 256),
-    tiles=(Tile(2, 4), Tile(8, 16)),
+    item_tokens=8,
+    parallel_items=16,
     max_parts=1024,
     speculate=False,
     step_cost=100,
@@ -74,10 +75,11 @@ def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monk
         table_size=rng.choice([160, 2000]),
         vocab_size=rng.choice([2, 2, 12]),
         full_sizes=(size // 2 + 1, size),
+        item_tokens=rng.choice([1, 3, 8]),
         max_parts=rng.choice([4, 200]),
         speculate=rng.random() < 0.6,
     )
-    loop = Loop(CheckingDevice(limits, rng.choice([None, 9])), None)
+    loop = Loop(CheckingDevice(limits, rng.choice([None, 300])), None)
     if rng.random() < 0.5:  # a forecast that is always wrong, for the sake of preemption
         monkeypatch.setattr(loop.scheduler._forecast, "reserve", lambda *_: True)
     expected, outputs, next_id = {}, {}, 0

@@ -1,0 +1,1 @@
+"""Measurements of a loaded engine, for `batchgen bench`."""

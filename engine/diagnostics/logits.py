@@ -1,0 +1,86 @@
+"""Compares the engine's logits with those of transformers."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from batchgen.engine.diagnostics.synthetic import complete
+from batchgen.engine.loop import Loop
+from batchgen.engine.request import EngineOptions
+from batchgen.engine.runner.runner import Launched, Runner
+from batchgen.engine.step import Draw, Limits, Plan
+
+OUTPUT_TOKENS = 24
+
+
+@dataclass
+class Recorder:
+    """A runner that also keeps the logits behind each token, by the row's seed and the token's position."""
+
+    runner: Runner
+    limits: Limits
+    logits: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+
+    @property
+    def min_chunk(self) -> int | None:
+        return self.runner.min_chunk
+
+    def launch(self, plan: Plan) -> Launched:
+        runner, launched = self.runner, self.runner.launch(plan)
+        hits, tokens = launched.wait().hits, plan.draws[:, Draw.TOKEN].tolist()
+        logits = runner.decoder.logits(runner.decoder.finish(runner.stream[tokens], runner.parts[tokens])) if tokens else []
+        for (_, row, offset, _, num_drafts), num_hits, own in zip(plan.draws.tolist(), hits, logits, strict=True):
+            accepted = min(int(num_hits), num_drafts)
+            if offset <= accepted:
+                last, seed = runner.states[row, :2].tolist()
+                self.logits[seed, last - accepted + offset] = own.cpu()
+        return launched
+
+
+def mixed_prompts(vocab_size: int, max_context: int) -> list[list[int]]:
+    """Reaches every kind of attention item: a long prefix, groups under it, and a row that repeats itself."""
+    rng = np.random.default_rng(0)
+
+    def text(length: int) -> list[int]:
+        return [int(token) for token in rng.integers(vocab_size // 8, vocab_size // 2, length)]
+
+    prefix = text(min(1200, max_context // 2))
+    documents = [prefix + text(min(300, max_context // 8)) for _ in range(3)]
+    return [document + text(5) for document in documents for _ in range(8)] + [text(7) * 5]
+
+
+def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | None = None) -> dict[str, float]:
+    """Relative errors against transformers in float32: the engine's, and transformers' own in the engine's precision.
+
+    transformers runs on the engine's device where there is room, else on the CPU.
+    """
+    runner = loop.device
+    assert isinstance(runner, Runner)
+    runner.attention.chunks.prepare(wait=True)
+    prompts = prompts or mixed_prompts(runner.limits.vocab_size, runner.limits.max_context)
+    recorder = Recorder(runner, runner.limits)
+    outputs = complete(Loop(recorder, loop.info), prompts, OUTPUT_TOKENS)
+    loop.reset()  # its cache was overwritten
+    ours = [recorder.logits[i, len(prompts[i]) + j] for i, output in enumerate(outputs) for j in range(len(output))]
+
+    has_room = runner.device.type == "cuda" and torch.cuda.mem_get_info()[0] > 12 * runner.decoder.shape.matrix_size
+    device = runner.device if has_room else torch.device("cpu")
+
+    @torch.no_grad()
+    def reference(dtype: torch.dtype) -> Tensor:
+        model = AutoModelForCausalLM.from_pretrained(options.model, revision=options.revision, dtype=dtype).to(device)  # type: ignore[arg-type]
+        return torch.cat([
+            model(torch.tensor([prompt + output[:-1]], device=device), logits_to_keep=len(output)).logits[0].cpu()
+            for prompt, output in zip(prompts, outputs, strict=True)
+        ])  # fmt: skip
+
+    exact = reference(torch.float32)
+    figures = {}
+    for name, logits in (("engine", torch.stack(ours)), ("transformers", reference(runner.stream.dtype))):
+        errors = (logits - exact).norm(dim=1) / exact.norm(dim=1)
+        figures[f"{name}_mean_error"], figures[f"{name}_worst_error"] = float(errors.mean()), float(errors.max())
+        figures[f"{name}_same_top_token"] = float((logits.argmax(1) == exact.argmax(1)).float().mean())
+    return figures
