@@ -1,8 +1,9 @@
 """Decides the order in which rows reach the engine, so that prefixes are shared across the whole job."""
 
 import contextlib
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from batchgen.pipeline.distinct import DistinctTokens
@@ -14,9 +15,8 @@ WINDOW_SAMPLES = 32_768
 WINDOW_BYTES = 256 << 20
 _BATCH_SAMPLES = 2048
 _BATCH_BYTES = 4 << 20
-# A row that starts before the sort has ended may have to be computed again for its siblings. Whether it has any is
-# unknown then, so such rows get this share of the job's distinct tokens, which bounds the loss.
-_HEAD_START = 0.03
+_HEAD_START = 0.03  # of the job's distinct tokens may be computed before the sort has ended, which bounds the loss
+_SHORT_ROW_TOKENS = 128  # beyond what a row shares with its neighbours
 
 
 class Arrival(NamedTuple):
@@ -47,23 +47,41 @@ def in_prefix_order(
 
 
 def _sort(arrivals: Iterator[Arrival], memory: int, hungry: Callable[[], bool]) -> Iterator[list[Row]]:
-    seen, started = DistinctTokens(), DistinctTokens()
+    head_start = _HeadStart()
     with contextlib.closing(Sorter(memory)) as sorter:
-        for rows, _, _ in arrivals:
-            seen.add([row.tokens for row in rows])
-            early = _first(rows, _HEAD_START * seen.count - started.count) if hungry() else []
-            if early:
-                started.add([row.tokens for row in early])
-                yield early
-            sorter.add(rows[len(early) :])
+        for arrival in arrivals:
+            for rows in in_batches(arrival.rows, _BATCH_BYTES, _BATCH_SAMPLES):
+                head_start.see(rows)
+                early = head_start.take(rows) if hungry() else []
+                if early:
+                    yield early
+                sorter.add(rows[len(early) :])
         yield from in_batches(sorter.sorted(), _BATCH_BYTES, _BATCH_SAMPLES)
 
 
-def _first(rows: list[Row], tokens: float) -> list[Row]:
-    """As many as make one batch and have at most that many tokens."""
-    batch = next(in_batches(rows, _BATCH_BYTES, _BATCH_SAMPLES), [])
-    for count, row in enumerate(batch):
-        tokens -= row.prompt_tokens
-        if tokens < 0:
-            return batch[:count]
-    return batch
+class _HeadStart:
+    """Picks the rows that keep the engine working until the sort has ended.
+
+    What such a row shares with rows not yet read will be computed again, and nothing shows yet how much that is.
+    """
+
+    def __init__(self) -> None:
+        self._seen, self._started = DistinctTokens(), DistinctTokens()
+        self._rows = 0
+
+    def see(self, rows: list[Row]) -> None:
+        self._seen.add([row.tokens for row in rows])
+        self._rows += len(rows)
+
+    def take(self, rows: list[Row]) -> list[Row]:
+        """The first of these rows that may start now."""
+        if self._rows > WINDOW_SAMPLES:
+            # Many short rows take long to read, and have little to lose: far less than an idle engine would.
+            alone = DistinctTokens()
+            alone.add([row.tokens for row in rows])
+            if alone.count <= _SHORT_ROW_TOKENS * len(rows):
+                return rows
+        allowance = _HEAD_START * self._seen.count - self._started.count
+        early = rows[: bisect_right(list(accumulate(row.prompt_tokens for row in rows)), allowance)]
+        self._started.add([row.tokens for row in early])
+        return early

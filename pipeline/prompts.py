@@ -96,7 +96,7 @@ class PromptEncoder:
         if kind == "prompt" and not (isinstance(cell, str) and cell):
             what = "a list of numbers" if isinstance(cell, _Ids) else show(cell)
             raise RowError(f"`{name}` is empty" if cell == "" else f"`{name}` must be text, not {what}")
-        text = self._text(kind, cell, _from_json(tools))
+        text = self._text(kind, cell, from_json(tools))
         if len(text.text) > MAX_PROMPT_CHARACTERS:
             raise RowError(f"the prompt has {len(text.text):,} characters, over the limit of {MAX_PROMPT_CHARACTERS:,}")
         return text
@@ -105,7 +105,7 @@ class PromptEncoder:
         if not self._tokenizer or not self._chat:
             raise RowError("the model has no tokenizer; give `prompt_token_ids`")
         if kind == "messages":
-            return _Text(self._chat.render(_from_json(cell), tools), templated=True)
+            return _Text(self._chat.render(from_json(cell), tools), templated=True)
         if self._options.raw:
             return _Text(cell, templated=False)
         if not self._chat.exists:
@@ -165,8 +165,8 @@ def _kind(name: str, cell: Any, chosen: bool) -> str:
     return "messages" if isinstance(cell, list) or plain_name(name) == "messages" else "prompt"
 
 
-def _from_json(cell: Any) -> Any:
-    """Tables often hold messages and tools as JSON text. Other text is returned, to be refused by its reader."""
+def from_json(cell: Any) -> Any:
+    """Tables often hold objects and lists as JSON text. Other text is returned, to be refused by its reader."""
     if not isinstance(cell, str):
         return None if is_unset(cell) else cell
     try:

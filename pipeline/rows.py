@@ -1,6 +1,5 @@
 """From a block of records to the rows that still need doing, each with its settings and token ids."""
 
-import json
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.model.tokenizer import TOKEN_BYTES
-from batchgen.pipeline.prompts import PROMPT_COLUMNS, PromptEncoder, PromptOptions
+from batchgen.pipeline.prompts import PROMPT_COLUMNS, PromptEncoder, PromptOptions, from_json
 from batchgen.pipeline.settings import RowError, Settings, checked, is_unset, show
 
 ID_COLUMNS = ("id", "custom_id")
@@ -150,11 +149,8 @@ class RowMaker:
 
 def _items(settings: Any) -> list[tuple[str, Any]]:
     """A table can hold an object as a struct, as JSON text, or as a map, which Arrow gives as pairs."""
-    try:
-        value = json.loads(settings) if isinstance(settings, str) else settings
-    except (ValueError, RecursionError):
-        value = settings
-    if is_unset(value):
+    value = from_json(settings)
+    if value is None:
         return []
     if isinstance(value, dict):
         return list(value.items())

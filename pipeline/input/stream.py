@@ -18,7 +18,7 @@ _LASTING_ERRORS = (FileNotFoundError, PermissionError, ValueError, UsageError)
 def open_file(file: InputFile) -> IO[bytes]:
     if file.location.is_local:
         return open(file.location.path, "rb")
-    return io.BufferedReader(_RemoteFile(file), 4 << 20)
+    return io.BufferedReader(_RemoteFile(file), 1 << 20)
 
 
 def check_unchanged(file: InputFile) -> None:

@@ -74,6 +74,7 @@ BAD_ROWS = [
     ({"prompt_token_ids": "1 2"}, "must be a list"),
     ({"prompt_token_ids": [5] * 8192}, "8,192 tokens, which leaves no room in a context of 8,192"),
     ({"prompt": "a", "settings": "cold"}, "`settings` must be an object"),
+    ({"prompt": "a", "settings": '{"stop": "\\ud800"}'}, "`settings` must be an object"),
     ({"prompt": "a", "settings": {"max_token": 1}}, "did you mean `max_tokens`"),
     ({"prompt": "a", "settings": {"max_tokens": 0}}, "`max_tokens` must be"),
     ({"prompt": "a", "settings": {"max_tokens": 1.5}}, "`max_tokens` must be"),

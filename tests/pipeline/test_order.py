@@ -5,6 +5,7 @@ from itertools import pairwise, takewhile
 import numpy as np
 import pytest
 
+from batchgen.pipeline import order
 from batchgen.pipeline.distinct import DistinctTokens
 from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.order import Arrival, in_prefix_order
@@ -79,10 +80,20 @@ def test_a_spilled_job_starts_early_and_still_shares_its_prefixes():
         while unread:
             yield unread.pop(0)
 
-    order, early = [], 0
+    fed, early = [], 0
     for batch in in_prefix_order(reader(), sum(row.nbytes for row in rows) // 10, lambda: True):
-        order += [row.row for row in batch]
+        fed += [row.row for row in batch]
         early += len(batch) if unread else 0
-    assert sorted(order) == list(range(len(rows)))
+    assert sorted(fed) == list(range(len(rows)))
     assert early > 0
-    assert computed([prompts[row] for row in order]) <= 1.05 * computed(sorted(prompts))
+    assert computed([prompts[row] for row in fed]) <= 1.05 * computed(sorted(prompts))
+
+
+@pytest.mark.parametrize(("own_tokens", "low", "high"), [(20, 0.85, 1), (300, 0, 0.04)])
+def test_only_short_rows_keep_a_hungry_engine_fully_supplied(monkeypatch, own_tokens, low, high):
+    monkeypatch.setattr(order, "WINDOW_SAMPLES", 100)
+    tails = np.random.default_rng(0).integers(0, 50_000, (1000, own_tokens)).tolist()
+    rows = as_rows([[7] * 500 + tail for tail in tails])
+    *early, rest = in_prefix_order(arrivals(rows, 20), 1 << 30, lambda: True)
+    assert low <= sum(map(len, early)) / len(rows) <= high
+    assert sorted(row.row for batch in (*early, rest) for row in batch) == list(range(len(rows)))
