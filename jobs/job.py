@@ -40,7 +40,8 @@ def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> 
     files, records = _identify(files, {} if options.overwrite else Manifest(open_store(url)).inputs)
     flags = {"overwrite": options.overwrite, "retry_errors": options.retry_errors}
     with open_output(url, plan.manifest(), records, **flags, stopping=stop) as output:
-        if options.dtype != "auto":
+        # Only answers bind a job to a precision, so one that the GPU could not load may still be changed.
+        if options.dtype != "auto" and output.totals().results > output.totals().errors:
             output.resolve({"dtype": options.dtype})
         summary = Summary(output.name, files_left_out=left_out)
         complete = {f.source: output.recorded(f.source).rows or 0 for f in files if output.is_complete(f.source)}

@@ -10,7 +10,9 @@ import pytest
 
 from batchgen.jobs import feeder, job
 from batchgen.pipeline import order
+from batchgen.pipeline.model import files
 from tests import standin
+from tests.conftest import SMOLLM
 
 
 def prompts(count, start=0):
@@ -181,3 +183,14 @@ def test_a_file_being_written_is_left_for_the_next_run(run_job, write_input, tmp
     write_input("data/b.jsonl", prompts(2))
     later = run_job("data")
     assert (later.code, later.column("finish_reason")) == (0, ["stop"] * 4)
+
+
+def test_a_model_on_the_hub_is_known_by_its_commit(run_job, write_input, monkeypatch):
+    path = write_input("in.jsonl", prompts(2))
+    commit = files.Model(SMOLLM).folder
+    run_job(path, "--limit", 1, model=SMOLLM)
+    assert run_job(path, "--limit", 1, "--revision", commit.name, model=SMOLLM).code == 0
+    updated = shutil.copytree(commit, path.parent / "f00d", ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.setattr(files, "_download", lambda name, revision: updated)
+    outcome = run_job(path, model=SMOLLM)
+    assert outcome.code == 2 and f'revision was "{commit.name}" and is now "f00d"' in outcome.text
