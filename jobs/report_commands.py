@@ -55,7 +55,7 @@ def _fields(found: "Status") -> dict[str, Any]:
 
 def _lines(found: "Status") -> list[str]:
     totals, speed = found.totals, found.speed
-    state = {"running": f"running ({found.worker})", "stopped": "stopped (the same command resumes it)"}
+    state = {"running": f"running ({found.worker})", "stopped": "stopped, with work left"}
     # Rounding down keeps an unfinished job from showing 100%.
     share = f" of {found.input_rows:,} ({100 * totals.rows // found.input_rows}%)" if found.input_rows else ""
     lines = [

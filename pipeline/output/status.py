@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from batchgen.pipeline.output.claim import WHOLE_JOB, last_claim
-from batchgen.pipeline.output.manifest import InputRecord, read_existing_manifest
+from batchgen.pipeline.output.manifest import read_existing_manifest
 from batchgen.pipeline.output.parts import Footer, Totals, list_parts, read_footer
 from batchgen.pipeline.output.store import in_parallel, open_store
 
@@ -44,13 +44,9 @@ def read_status(url: str | os.PathLike[str]) -> Status:
     inputs = list(read_existing_manifest(store).inputs.values())
     totals = sum((footer.totals for footer in footers), Totals())
     input_rows = _sum([file.rows for file in inputs])
-    state = "running" if worker else "finished" if _is_finished(inputs, totals) else "stopped"
+    finished = totals.results == _sum([file.results for file in inputs])
+    state = "running" if worker else "finished" if finished else "stopped"
     return Status(store.name, state, worker, len(inputs), input_rows, len(footers), totals, _speed(footers))
-
-
-def _is_finished(inputs: list[InputRecord], totals: Totals) -> bool:
-    results = _sum([file.results for file in inputs])
-    return totals.rows == _sum([file.rows for file in inputs]) and results in (None, totals.results)
 
 
 def _sum(counts: list[int | None]) -> int | None:
