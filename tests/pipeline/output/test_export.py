@@ -107,7 +107,8 @@ def test_a_failed_export_names_the_part_and_leaves_the_old_file(tmp_path, folder
     (part,) = (tmp_path / "out").glob("*.parquet")
     column = pq.read_metadata(part).row_group(0).column(3)
     data = bytearray(part.read_bytes())
-    data[column.data_page_offset + column.total_compressed_size - 2] ^= 1  # in the text of `output`, which only the page's checksum can tell
+    # In the text of `output`, where only the page's checksum can tell.
+    data[column.data_page_offset + column.total_compressed_size - 2] ^= 1
     part.write_bytes(data)
 
     with pytest.raises(BatchgenError, match=f"^Cannot read .*{part.name}"):
