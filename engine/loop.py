@@ -1,21 +1,24 @@
 """Plan, launch, collect."""
 
+from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.request import Counters, EngineInfo, Requests, Results
-from batchgen.engine.scheduler.scheduler import Scheduler, Ticket
+from batchgen.engine.scheduler.rows import Ticket
+from batchgen.engine.scheduler.scheduler import Scheduler
 from batchgen.engine.step import Device, Launched
 
 
 class Loop:
-    """Keeps one step queued behind the one that runs, so that the host's work hides behind the device's."""
+    """Queues each step's forward half before it reads the step before, so the host's work hides behind the device's."""
 
-    def __init__(self, device: Device, info: EngineInfo) -> None:
+    def __init__(self, device: Device, info: EngineInfo, grammars: Grammars) -> None:
         self.device = device
         self.info = info
+        self.grammars = grammars
         self.reset()
 
     def reset(self) -> None:
         """Drop all work, the cache and the counters."""
-        self.scheduler = Scheduler(self.device.limits)
+        self.scheduler = Scheduler(self.device.limits, self.grammars)
         self._in_flight: tuple[Ticket, Launched] | None = None
 
     @property
@@ -36,9 +39,11 @@ class Loop:
     def step(self) -> Results:
         previous, self._in_flight = self._in_flight, None
         if planned := self.scheduler.plan(self.device.min_chunk):
-            plan, ticket = planned
-            self._in_flight = ticket, self.device.launch(plan)
+            self.device.launch_forward(planned[0])
         if previous:
-            ticket, launched = previous
-            self.scheduler.collect(ticket, launched.wait())
+            self.scheduler.collect(previous[0], previous[1].wait())
+        if planned:
+            # A grammar's mask needs the token that was just collected. It is filled while the forward half runs.
+            plan, ticket = planned
+            self._in_flight = ticket, self.device.launch_draws(plan, self.scheduler.extras(ticket))
         return self.scheduler.outbox.take()

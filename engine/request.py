@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,20 @@ class EngineOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    source: str  # in llguidance's format
+    end_tokens: tuple[int, ...]  # at least one; the row's `stop_token_ids` must hold them too
+    # The grammar binds only after the token `thinking_end`, if the prompt left the model thinking or if the output
+    # opens with the token `thinking_start`.
+    thinking: bool = False
+    thinking_start: int | None = None
+    thinking_end: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
+    """Token ids in here lie inside the vocabulary."""
+
     max_tokens: int  # at least 1; a row also ends, by length, when it fills the context
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
@@ -33,6 +47,22 @@ class Sampling:
     min_p: float = 0.0
     stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens count only if listed here
     watched: bool = False  # report the output so far every few steps, so that the caller can look for stop strings
+    # Edits to the logits, in the order that they apply, before the temperature.
+    grammar: Grammar | None = None
+    repetition_penalty: float = 1.0  # over prompt and output, as in transformers
+    frequency_penalty: float = 0.0  # over the output, as in OpenAI's formula
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0  # no stop token comes before this many others, unless the grammar allows nothing else
+    logprobs: int | None = None  # report them, of the unedited logits, with this many of the likeliest tokens
+    # For scoring: by sample number, the tokens that the sample must output, at least one. Nothing cuts them short.
+    forced: tuple[tuple[int, ...], ...] = ()
+    pooling: Literal["last", "mean", "weightedmean"] | None = None  # embed the prompt instead, without normalising
+    cache_output: bool = False  # keep the output in the prefix cache, for a later prompt that continues it
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
 @dataclass(frozen=True)
@@ -57,6 +87,12 @@ class Finish(IntEnum):
     ERROR = 3
 
 
+class Logprobs(NamedTuple):
+    chosen: NDArray[np.float32]  # [tokens]
+    top_ids: NDArray[np.int32]  # [tokens, K] the likeliest first
+    top_values: NDArray[np.float32]  # [tokens, K]
+
+
 @dataclass(frozen=True)
 class Results:
     """Samples that ended. Each sample of each request ends exactly once."""
@@ -67,6 +103,8 @@ class Results:
     tokens: NDArray[np.int32]  # all outputs, end to end, each from its first token
     offsets: NDArray[np.int64]  # [results + 1]
     errors: Sequence[str | None]  # [results]
+    logprobs: Sequence[Logprobs | None] | None = None  # [results], or None if no result has any
+    embeddings: Sequence[NDArray[np.float32] | None] | None = None  # likewise; such a result's tokens mean nothing
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -77,7 +115,7 @@ class Counters:
     """Totals since the engine started or was reset."""
 
     steps: int = 0
-    prompt_tokens: int = 0  # of the requests begun, counting each prompt once whatever its samples
+    prompt_tokens: int = 0  # each prompt once, whatever its samples; forced outputs count as prompt
     computed_prompt_tokens: int = 0  # what is computed again after a preemption counts again
     output_tokens: int = 0
     drafted_tokens: int = 0

@@ -1,23 +1,24 @@
 """Builds an engine from its options."""
 
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from batchgen.engine.attention.attention import Attention
+from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.loop import Loop
 from batchgen.engine.model.decoder import Decoder
-from batchgen.engine.model.files import fetch_weights, read_config
+from batchgen.engine.model.files import fetch_weights, read_config, read_tokenizer
 from batchgen.engine.model.rope import rope_table
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.model.weights import Weights
 from batchgen.engine.request import EngineError, EngineInfo, EngineOptions
-from batchgen.engine.runner.compile_cache import compile_cache
-from batchgen.engine.runner.graphs import graph_sizes
-from batchgen.engine.runner.runner import Runner, device_error
+from batchgen.engine.runner.runner import Runner, device_errors
 from batchgen.engine.runner.sizing import choose_limits, choose_num_slots
+from batchgen.engine.runner.warm_up import capture_graphs, warm_up
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -26,13 +27,24 @@ def start_engine(options: EngineOptions) -> Loop:
     config = read_config(options)
     device = _choose_device(options.device)
     dtype = _choose_dtype(options.dtype, device, config)
-    try:
+    with device_errors():
         runner = _start_runner(_load_decoder(options, config, device, dtype), options)
-    except RuntimeError as error:
-        raise device_error(error) from error
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     limits = runner.limits
-    return Loop(runner, EngineInfo(name, str(dtype).removeprefix("torch."), limits.max_context, limits.num_slots))
+    info = EngineInfo(name, str(dtype).removeprefix("torch."), limits.max_context, limits.num_slots)
+    return Loop(runner, info, Grammars(partial(read_tokenizer, options), limits.vocab_size))
+
+
+def load_weights(loop: Loop, model: str) -> None:
+    """Replace the weights by those of a folder or a Hub model of the same shape. Drops all work and the cache.
+
+    Weights that do not fit raise EngineError and change nothing.
+    """
+    runner = loop.device
+    assert isinstance(runner, Runner)
+    runner.decoder.weights.load(fetch_weights(EngineOptions(model)))
+    runner.limits = replace(runner.limits, has_head=runner.decoder.weights.has_head)
+    loop.reset()
 
 
 def _choose_device(name: str) -> torch.device:
@@ -44,6 +56,7 @@ def _choose_device(name: str) -> torch.device:
     if int(index or 0) >= torch.cuda.device_count():
         raise EngineError(f"there is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
     torch.cuda.set_device(int(index or 0))
+    torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default one
     return torch.device("cuda", int(index or 0))
 
 
@@ -70,28 +83,9 @@ def _start_runner(decoder: Decoder, options: EngineOptions) -> Runner:
     like = decoder.weights.norm
     attention = Attention(decoder.shape, like.device, like.dtype, decoder.kernels)
     runner = Runner(decoder, attention, choose_limits(decoder, attention, options.speculate))
-
-    def allocate(step_bytes: int) -> None:
-        runner.limits = replace(runner.limits, num_slots=choose_num_slots(decoder, step_bytes, options.kv_tokens))
-        runner.allocate_slots(runner.limits.num_slots)
-
-    if not like.is_cuda:
-        allocate(0)
-        return runner
-    sizes = graph_sizes(runner.limits.full_sizes[-1])
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        # The runner's inputs are still zeros, which is a step of padding. It compiles the kernels and shows their needs.
-        with compile_cache():
-            for size in (sizes[0], sizes[-1]):
-                runner.forward(size)
-                runner.draw(size)
-        torch.cuda.synchronize()
-        reserved = torch.cuda.memory_reserved()
-        torch.cuda.empty_cache()
-        allocate(reserved - torch.cuda.memory_reserved())
-        pool = torch.cuda.graph_pool_handle()
-        runner.forward_graphs.capture(sizes, pool)
-        runner.draw_graphs.capture(sizes, pool)
-    torch.cuda.synchronize()
+    step_bytes = warm_up(runner) if like.is_cuda else 0
+    runner.limits = replace(runner.limits, num_slots=choose_num_slots(decoder, step_bytes, options.kv_tokens))
+    runner.buffers.allocate_slots(runner.limits.num_slots)
+    if like.is_cuda:
+        capture_graphs(runner)
     return runner

@@ -1,8 +1,8 @@
 """Where the scheduler and the runner meet: what the device can hold, a step's plan, and its outcome.
 
 A *slot* holds one token and its keys and values. The *table* is one flat array in which each running row has a
-run of entries, one for each position, naming that position's slot. Row 0, slot 0 and the table's first two entries
-belong to nobody, so that zeros pad any array of a plan harmlessly.
+run of entries, one for each position, naming that position's slot. Before the run lie the row's logit edits.
+Row 0, slot 0 and the table's first two entries belong to nobody, so that zeros pad any array of a plan harmlessly.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from batchgen.engine.request import Logprobs
+
 Ints = NDArray[np.int32]
 
 RESERVED_ENTRIES = 2
@@ -19,6 +21,7 @@ MAX_DRAFTS = 7
 MAX_MATCH = 8  # lookup compares this many of a row's last tokens with its earlier text
 NOT_FINITE = -1  # sampled in place of a token when the logits hold NaN or infinity
 OWN_PART = -1
+FREE = -1  # in place of a given token or of a mask
 
 
 class Token(IntEnum):
@@ -29,6 +32,7 @@ class Token(IntEnum):
     TABLE = 2  # where the row's run starts
     FIRST_PART = 3  # where the token's attention over shared or split spans is kept until the merge
     NUM_PARTS = 4
+    GIVEN = 5  # for a draft: its token, or FREE for lookup's guess
 
 
 class Item(IntEnum):
@@ -50,13 +54,16 @@ class Draw(IntEnum):
     OFFSET = 2
     TABLE = 3
     NUM_DRAFTS = 4
+    SURE = 5  # 1 if the drafts are given tokens, which are always accepted
 
 
 # A row's state on the device. Every field has four bytes, so that a row also reads as int32s.
 ROW_STATE = np.dtype(
     [("last", "i4"), ("seed_low", "u4"), ("seed_high", "u4"), ("top_k", "i4")]
-    + [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4")]
+    + [(name, "f4") for name in ("temperature", "top_p", "min_p", "repetition", "frequency", "presence")]
+    + [(name, "i4") for name in ("prompt_length", "min_length", "num_biases", "num_edits")]
 )
+STATE_FIELD = {name: index for index, name in enumerate(ROW_STATE.names or ())}
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class Limits:
     parallel_items: int  # how many keep the device busy
     max_parts: int
     speculate: bool
+    has_head: bool  # else it can only embed
     step_cost: float  # of an empty step, in computed tokens
     read_cost: float  # of attending to one cached token, in computed tokens
 
@@ -90,10 +98,25 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Extras:
+    """What a step's draws need beyond plain sampling."""
+
+    given: Ints  # [draws] the token, or FREE to sample one
+    mask_of: Ints  # [draws] into masks, or FREE
+    masks: Ints  # [masks, words] a bit for each token that a grammar allows
+    edits: bool  # some row has penalties or logit edits
+    logprobs: int | None  # how many of the likeliest tokens to report
+    pool_weights: NDArray[np.float32]  # [draws] of the final states, in their row's sum
+    pooled_draws: Ints  # the first draw of each row whose sum is wanted
+
+
+@dataclass(frozen=True)
 class Outcome:
     tokens: Ints  # [draws]
     hits: Ints  # [draws] how many of the row's draws, from its first, equal lookup's guesses
     matches: Ints  # [draws] at a row's first draw: the length of the match behind its next guesses
+    logprobs: Logprobs | None = None  # [draws]
+    pooled: NDArray[np.float32] | None = None  # [pooled draws, hidden]
 
 
 class Launched(Protocol):
@@ -109,4 +132,6 @@ class Device(Protocol):
     def min_chunk(self) -> int | None:
         """The least work, in tokens times positions, that should come as one of `Plan.chunks`; None for no chunks."""
 
-    def launch(self, plan: Plan) -> Launched: ...
+    def launch_forward(self, plan: Plan) -> None: ...
+
+    def launch_draws(self, plan: Plan, extras: Extras | None) -> Launched: ...

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.model.shape import Shape
+from batchgen.engine.step import Ints
 
-LONG_PROMPT = 8192  # tokens; on shorter ones FlashInfer does not win back its import
+# Importing FlashInfer stalls the steps for about a second. It begins once the tokens that lay this far from their
+# prompt's end, times the numbers in one token's queries, show that the job will win that back.
+LONG_PROMPT, WORTH_IMPORTING = 8192, 2.5e9
 MIN_CHUNK = 3500 * 3500  # tokens times positions; below this, copying the keys costs what the kernel gains
 
 
@@ -21,13 +24,20 @@ class ChunkAttention:
         # A daemon, so that a job which ends first does not wait for the compiler.
         self._loader = threading.Thread(target=self._load, args=(shape, device, dtype), daemon=True)
         self._untried = device.type == "cuda" and dtype.itemsize == 2 and shape.head_dim in (64, 128, 256)
+        self._long_tokens_left = WORTH_IMPORTING / (shape.layers * shape.heads * shape.head_dim)
 
     @property
     def min_chunk(self) -> int | None:
         return MIN_CHUNK if self._prefill else None
 
+    def notice(self, offsets: Ints) -> None:
+        """offsets: of a step's tokens, from the last of their prompt."""
+        if self._untried:
+            self._long_tokens_left -= int((offsets < -LONG_PROMPT).sum())
+            if self._long_tokens_left < 0:
+                self.prepare()
+
     def prepare(self, wait: bool = False) -> None:
-        """Begin to load FlashInfer. Its import takes seconds, so only a job with long prompts asks for it."""
         if self._untried:
             self._untried = False
             self._loader.start()

@@ -15,7 +15,9 @@ def measure_latency(loop: Loop, batch: int, length: int) -> dict[str, float]:
     """Milliseconds for `batch` unrelated prompts of `length` tokens. A large prefill takes several steps."""
     limits = loop.device.limits
     if batch > limits.max_rows or batch * (length + DECODE_STEPS + 2) > limits.num_slots:
-        raise EngineError(f"{batch} rows of {length} tokens exceed {limits.max_rows} rows or {limits.num_slots} KV tokens")
+        raise EngineError(
+            f"{batch} rows of {length} tokens exceed {limits.max_rows} rows or {limits.num_slots} KV tokens"
+        )
     prompts = np.random.default_rng(0).integers(limits.vocab_size, size=(batch, length)).tolist()
 
     def timed(max_tokens: int) -> tuple[float, int]:

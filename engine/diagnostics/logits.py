@@ -11,7 +11,7 @@ from batchgen.engine.diagnostics.synthetic import complete
 from batchgen.engine.loop import Loop
 from batchgen.engine.request import EngineOptions
 from batchgen.engine.runner.runner import Launched, Runner
-from batchgen.engine.step import Draw, Limits, Plan
+from batchgen.engine.step import Draw, Extras, Limits, Plan
 
 OUTPUT_TOKENS = 24
 
@@ -28,14 +28,19 @@ class Recorder:
     def min_chunk(self) -> int | None:
         return self.runner.min_chunk
 
-    def launch(self, plan: Plan) -> Launched:
-        runner, launched = self.runner, self.runner.launch(plan)
+    def launch_forward(self, plan: Plan) -> None:
+        self.runner.launch_forward(plan)
+
+    def launch_draws(self, plan: Plan, extras: Extras | None) -> Launched:
+        decoder, buffers, launched = self.runner.decoder, self.runner.buffers, self.runner.launch_draws(plan, extras)
         hits, tokens = launched.wait().hits, plan.draws[:, Draw.TOKEN].tolist()
-        logits = runner.decoder.logits(runner.decoder.finish(runner.stream[tokens], runner.parts[tokens])) if tokens else []
-        for (_, row, offset, _, num_drafts), num_hits, own in zip(plan.draws.tolist(), hits, logits, strict=True):
+        if not tokens:
+            return launched
+        logits = decoder.logits(decoder.finish(buffers.stream[tokens], buffers.parts[tokens]))
+        for (_, row, offset, _, num_drafts, _), num_hits, own in zip(plan.draws.tolist(), hits, logits, strict=True):
             accepted = min(int(num_hits), num_drafts)
             if offset <= accepted:
-                last, seed = runner.states[row, :2].tolist()
+                last, seed = buffers.states[row, :2].tolist()
                 self.logits[seed, last - accepted + offset] = own.cpu()
         return launched
 
@@ -62,12 +67,14 @@ def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | 
     runner.attention.chunks.prepare(wait=True)
     prompts = prompts or mixed_prompts(runner.limits.vocab_size, runner.limits.max_context)
     recorder = Recorder(runner, runner.limits)
-    outputs = complete(Loop(recorder, loop.info), prompts, OUTPUT_TOKENS)
+    outputs = complete(Loop(recorder, loop.info, loop.grammars), prompts, OUTPUT_TOKENS)
     loop.reset()  # its cache was overwritten
     ours = [recorder.logits[i, len(prompts[i]) + j] for i, output in enumerate(outputs) for j in range(len(output))]
 
-    has_room = runner.device.type == "cuda" and torch.cuda.mem_get_info()[0] > 12 * runner.decoder.shape.matrix_size
-    device = runner.device if has_room else torch.device("cpu")
+    has_room = (
+        runner.buffers.device.type == "cuda" and torch.cuda.mem_get_info()[0] > 12 * runner.decoder.shape.matrix_size
+    )
+    device = runner.buffers.device if has_room else torch.device("cpu")
 
     @torch.no_grad()
     def reference(dtype: torch.dtype) -> Tensor:
@@ -79,7 +86,7 @@ def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | 
 
     exact = reference(torch.float32)
     figures = {}
-    for name, logits in (("engine", torch.stack(ours)), ("transformers", reference(runner.stream.dtype))):
+    for name, logits in (("engine", torch.stack(ours)), ("transformers", reference(runner.buffers.stream.dtype))):
         errors = (logits - exact).norm(dim=1) / exact.norm(dim=1)
         figures[f"{name}_mean_error"], figures[f"{name}_worst_error"] = float(errors.mean()), float(errors.max())
         figures[f"{name}_same_top_token"] = float((logits.argmax(1) == exact.argmax(1)).float().mean())

@@ -15,13 +15,13 @@ from batchgen.engine.runner.runner import Runner
 KINDS = {
     "attention": r"^_attend|^_merge|flashinfer|PrefillWithKVCache",
     "matrix_products": r"^_gated_product|nvjet|gemm|gemv|cutlass|splitK",
-    "sampling": r"^_sample|^_look_up",
+    "sampling": r"^_sample|^_edit_logits|^_summarize_blocks|^_look_up",
     "small_kernels": r"",
 }
 
 
 def start_profile(loop: Loop) -> None:
-    if not (isinstance(loop.device, Runner) and loop.device.device.type == "cuda"):
+    if not (isinstance(loop.device, Runner) and loop.device.buffers.device.type == "cuda"):
         raise EngineError("--profile times GPU kernels, and this engine runs on the CPU")
     loop.device.profile = torch.profiler.profile(activities=[ProfilerActivity.CUDA])
     with warnings.catch_warnings(action="ignore"):  # that it keeps no events from one profile to the next

@@ -23,6 +23,19 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Edits:
+    """What changes some draws' logits."""
+
+    states: Tensor  # [draws, ROW_STATE]
+    positions: Tensor  # [draws] of the token to be drawn
+    starts: Tensor  # [draws] of the row's run
+    table: Tensor
+    slot_tokens: Tensor
+    mask_of: Tensor  # [draws] into masks, or negative
+    masks: Tensor  # [masks, words]
+
+
+@dataclass(frozen=True)
 class TileShape:
     thin: int  # queries, which are tokens times the query heads of one KV head; for one row's decode or drafts
     wide: int  # for prefill and for groups

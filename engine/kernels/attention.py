@@ -25,16 +25,19 @@ def _attend_tile(
     tokens = first_token + tl.minimum(lanes // GROUP, num_tokens - 1)  # [BLOCK_M]
     heads = kv_head * GROUP + lanes % GROUP
     q = tl.load(queries + (tokens * Q_STRIDE + heads * DIM)[:, None] + dims, is_query[:, None] & (dims < DIM), 0)
+    # Short items spend their time on loads that wait for each other, so all that can go out at once do.
+    keys = tl.arange(0, BLOCK_N)
+    first_slot, slots = tl.load(run + start), tl.load(run + tl.minimum(start + keys, end - 1))
+    out = tl.where(part == OWN, tokens, tl.load(first_parts + tokens) + part) * KV_HEADS * GROUP + heads
     end = tl.minimum(end, tl.load(positions + first_token + num_tokens - 1) + 1)
     limits = tl.minimum(end, tl.load(positions + tokens) + 1)
 
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     peak = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
-    # Reading the last slot again, in place of those past the end, keeps stale NaNs out without masking the loads.
+    # Reading a live slot again, in place of those past the end, keeps stale NaNs out without masking the loads.
     # Slots are fetched a turn early, since Triton would otherwise spend half of its pipeline's depth on them.
-    keys = tl.arange(0, BLOCK_N)
-    slots = tl.load(run + tl.minimum(start + keys, end - 1))
+    slots = tl.where(start + keys < end, slots, first_slot)
     for block in tl.range(start, end, BLOCK_N, num_stages=STAGES):
         at = head_cache + slots.to(tl.int64)[:, None] * (KV_HEADS * 2 * DIM) + dims
         slots = tl.load(run + tl.minimum(block + BLOCK_N + keys, end - 1))
@@ -51,7 +54,6 @@ def _attend_tile(
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    out = tl.where(part == OWN, tokens, tl.load(first_parts + tokens) + part) * KV_HEADS * GROUP + heads
     tl.store(log_sums + out, peak + tl.log2(total), is_query)
     tl.store(parts + out[:, None] * DIM + dims, acc * (1 / total)[:, None], is_query[:, None] & (dims < DIM))
 

@@ -48,7 +48,9 @@ def _gated_product(
 def fused_product(x: Tensor, weight: Tensor, out: Tensor, programs: int) -> None:
     m, n, k = TILE_TOKENS, TILE_WEIGHTS, TILE_DEPTH
     tiles = [TensorDescriptor.from_tensor(*pair) for pair in ((x, [m, k]), (weight, [n, k]), (out, [m, n // 2]))]
-    _gated_product[(programs,)](*tiles, len(x), x.shape[1], out.shape[1], m, n, k, BAND_TILES, num_stages=4, num_warps=8)
+    _gated_product[(programs,)](
+        *tiles, len(x), x.shape[1], out.shape[1], m, n, k, BAND_TILES, num_stages=4, num_warps=8
+    )
 
 
 def gated_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -3,6 +3,17 @@
 from batchgen.engine.kernels.attention import attend, merge
 from batchgen.engine.kernels.gated import gated_product
 from batchgen.engine.kernels.layer import rms_norm, rope_and_store
+from batchgen.engine.kernels.logits import edit_logits, summarize_blocks
 from batchgen.engine.kernels.sampling import look_up, sample
 
-__all__ = ["attend", "gated_product", "look_up", "merge", "rms_norm", "rope_and_store", "sample"]
+__all__ = [
+    "attend",
+    "edit_logits",
+    "gated_product",
+    "look_up",
+    "merge",
+    "rms_norm",
+    "rope_and_store",
+    "sample",
+    "summarize_blocks",
+]

@@ -7,9 +7,12 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from batchgen.engine.kernels.arguments import HASH_FACTORS
-from batchgen.engine.step import MAX_MATCH, NOT_FINITE
+from batchgen.engine.step import MAX_MATCH, NOT_FINITE, STATE_FIELD
 
 FACTOR_0, FACTOR_1 = map(tl.constexpr, HASH_FACTORS)
+SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P = (
+    tl.constexpr(STATE_FIELD[name]) for name in ("seed_low", "seed_high", "top_k", "temperature", "top_p", "min_p")
+)
 NO_TOKEN = tl.constexpr(NOT_FINITE)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
@@ -107,13 +110,13 @@ def _sample(all_logits, states, positions, out, STATE: tl.constexpr, VOCAB: tl.c
         x = tl.where(x == x, x, INF)
         lane_peaks, peak_block = tl.maximum(lane_peaks, x), tl.where(x > lane_peaks, block, peak_block)
     peak, token = tl.max(lane_peaks), _best_token(lane_peaks, peak_block, BLOCK)
-    temperature = tl.load(state + 4).to(tl.float32, bitcast=True)
+    temperature = tl.load(state + TEMPERATURE).to(tl.float32, bitcast=True)
     if tl.abs(peak) == INF:
         token = NO_TOKEN
     elif temperature > 0:
-        seed_low, seed_high = tl.load(state + 1).to(tl.uint32), tl.load(state + 2).to(tl.uint32)
-        top_k, top_p = tl.load(state + 3), tl.load(state + 5).to(tl.float32, bitcast=True)
-        min_p, position = tl.load(state + 6).to(tl.float32, bitcast=True), tl.load(positions + draw).to(tl.uint32)
+        seed_low, seed_high = tl.load(state + SEED_LOW).to(tl.uint32), tl.load(state + SEED_HIGH).to(tl.uint32)
+        top_k, top_p = tl.load(state + TOP_K), tl.load(state + TOP_P).to(tl.float32, bitcast=True)
+        min_p, position = tl.load(state + MIN_P).to(tl.float32, bitcast=True), tl.load(positions + draw).to(tl.uint32)
         first_key, second_key = _mix(position ^ seed_low, seed_high), _mix(seed_high + position, seed_low)
         scale = 1.4426950408889634 / tl.maximum(temperature, 1e-30)
         kth = -INF
@@ -144,7 +147,7 @@ def sample(logits: Tensor, states: Tensor, positions: Tensor) -> Tensor:
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["starts"])
 def _look_up(
     rows, starts, lasts, table, slot_tokens, guesses, matches,
     MATCH: tl.constexpr, GUESSES: tl.constexpr, BLOCK: tl.constexpr,

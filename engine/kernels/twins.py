@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchgen.engine.kernels.arguments import HASH_FACTORS, Batch, TileShape
-from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART
+from batchgen.engine.kernels.arguments import HASH_FACTORS, Batch, Edits, TileShape
+from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART, ROW_STATE
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -70,6 +70,31 @@ def merge(batch: Batch) -> None:
         batch.parts[tokens[:, 0]] = (batch.parts[at] * weights[..., None]).sum(1).to(batch.parts.dtype)
 
 
+def edit_logits(logits: Tensor, edits: Edits) -> Tensor:
+    """A float32 copy after the grammar's mask, the penalties, the biases and, while a row is short, its bans."""
+    edited = logits.to(torch.float32, copy=True)
+    vocabulary = torch.arange(logits.shape[1], device=logits.device)
+    states = edits.states.cpu().numpy().view(ROW_STATE)[:, 0]
+    columns = edits.positions.tolist(), edits.starts.tolist(), edits.mask_of.tolist()
+    for x, state, length, start, mask in zip(edited, states, *columns, strict=True):
+        if mask >= 0:
+            x.masked_fill_((edits.masks[mask, vocabulary // 32] >> vocabulary % 32) & 1 == 0, -math.inf)
+        text, repetition = edits.slot_tokens[edits.table[start : start + length]], float(state["repetition"])
+        x[text] = torch.where(x[text] > 0, x[text] / repetition, x[text] * repetition)
+        used, uses = text[state["prompt_length"] :].unique(return_counts=True)
+        x[used] -= float(state["frequency"]) * uses + float(state["presence"])
+        pairs = edits.table[start - 2 * state["num_edits"] : start].view(-1, 2)
+        tokens, added = (pairs if length < state["min_length"] else pairs[: state["num_biases"]]).T.clone().contiguous()
+        x.index_add_(0, tokens, added.view(torch.float32))
+    return edited
+
+
+def summarize_blocks(logits: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """The peak and the log-sum-exp of each block of the vocabulary, both [draws, blocks] in float32."""
+    blocks = F.pad(logits.float(), (0, -logits.shape[1] % block), value=-math.inf).unflatten(1, (-1, block))
+    return blocks.amax(2), blocks.logsumexp(2)
+
+
 def _mix(x: Tensor, key: Tensor) -> Tensor:
     """Hashes int32s, whose products wrap around. The masks make the shifts unsigned."""
     x = (x ^ (x >> 16) & 0xFFFF) * HASH_FACTORS[0] + key
@@ -86,7 +111,7 @@ def sample(logits: Tensor, states: Tensor, positions: Tensor) -> Tensor:
     peaks, tokens = logits.max(1)
     for draw in states[:, 4].view(torch.float32).nonzero()[:, 0].tolist():
         _, seed_low, seed_high, top_k = states[draw, :4]
-        temperature, top_p, min_p = states[draw, 4:].view(torch.float32).tolist()
+        temperature, top_p, min_p = states[draw, 4:7].view(torch.float32).tolist()
         scaled = (logits[draw].float() - peaks[draw]) / temperature
         if 0 < top_k < len(scaled):
             scaled[scaled < scaled.topk(int(top_k)).values[-1]] = -math.inf

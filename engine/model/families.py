@@ -5,7 +5,8 @@ from typing import Any
 
 from batchgen.engine.request import EngineError
 
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+# Those without a head can only embed.
+ARCHITECTURES = tuple(family + head for head in ("ForCausalLM", "Model") for family in ("Llama", "Qwen2", "Qwen3"))
 # The kinds left out change with the sequence's length, which would tie a cached prefix to one row.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 REQUIRED = (
@@ -34,6 +35,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
         "RoPE mscale_all_dim": (rope.get("mscale_all_dim"), (None, 0)),
         "hidden_act": (config.get("hidden_act", "silu"), ("silu",)),
         "use_sliding_window": (bool(config.get("use_sliding_window")), (False,)),
+        "is_causal": (config.get("is_causal", True), (True,)),
         "mlp_bias": (bool(config.get("mlp_bias")), (False,)),
     }
     for name, (value, supported) in features.items():

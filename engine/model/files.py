@@ -27,6 +27,13 @@ def fetch_weights(options: EngineOptions) -> list[Path]:
     return [folder / name for name in names]
 
 
+def read_tokenizer(options: EngineOptions) -> str:
+    try:
+        return (_fetch(options, ["tokenizer.json"]) / "tokenizer.json").read_text("utf-8")
+    except OSError as error:
+        raise EngineError(f"a schema or a regex needs the model's tokenizer.json: {error}") from error
+
+
 def _fetch(options: EngineOptions, names: list[str]) -> Path:
     if Path(options.model).is_dir():
         return Path(options.model)

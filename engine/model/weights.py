@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import EngineError
+
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Weights:
         self.layers = [_empty_layer(shape, empty) for _ in range(shape.layers)]
         self.norm = empty(shape.hidden)
         self.head = self.embedding if shape.tied else empty(shape.vocab, shape.hidden)
+        self.has_head = True
 
     def randomize(self) -> None:
         generator = torch.Generator(self.norm.device).manual_seed(0)
@@ -42,27 +46,37 @@ class Weights:
             tensor.fill_(1) if name.endswith("norm.weight") else tensor.normal_(0, 0.02, generator=generator)
 
     def load(self, files: list[Path]) -> None:
-        """Reads one tensor at a time, so the model is never held twice."""
-        missing = dict(self._destinations())
+        """Checks every name and shape before it changes anything. The model is never held twice."""
+        destinations = dict(self._destinations())
+        sources: dict[str, tuple[Any, str]] = {}  # by our name: the open file, and the name in it
         for path in files:
             try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        if name in missing:
-                            _copy(name, file.get_tensor(name), missing.pop(name))
-                        elif name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
-                            raise EngineError(f"{path} holds the tensor {name}, which its config.json has no use for")
+                file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise EngineError(f"cannot read the weights in {path}: {error}") from error
-        if missing:
+            for stored in file.keys():  # noqa: SIM118 (not a dict)
+                name, size = stored.removeprefix("model."), file.get_slice(stored).get_shape()
+                if name in destinations and size != (expected := list(destinations[name].shape)):
+                    raise EngineError(f"the tensor {stored} is {size}, but config.json implies {expected}")
+                if name not in destinations and name != HEAD and not name.endswith("rotary_emb.inv_freq"):
+                    raise EngineError(f"{path} holds the tensor {stored}, which its config.json has no use for")
+                sources[name] = file, stored
+        missing = destinations.keys() - sources.keys()
+        # Embedding models are saved without the head, and then also without the prefix.
+        headless = missing == {HEAD} and sources["norm.weight"][1] == "norm.weight"
+        if missing and not headless:
             raise EngineError(f"the model's safetensors files lack {len(missing)} tensors, such as {min(missing)}")
+        self.has_head = not headless
+        for name, (file, stored) in sources.items():
+            if name in destinations:
+                destinations[name].copy_(file.get_tensor(stored))
 
     def _destinations(self) -> Iterator[tuple[str, Tensor]]:
         shape = self._shape
-        yield "model.embed_tokens.weight", self.embedding
-        yield "model.norm.weight", self.norm
+        yield "embed_tokens.weight", self.embedding
+        yield "norm.weight", self.norm
         if not shape.tied:
-            yield "lm_head.weight", self.head
+            yield HEAD, self.head
         widths = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
         for index, layer in enumerate(self.layers):
             named = {
@@ -79,7 +93,7 @@ class Weights:
                     named |= {f"self_attn.{x}_proj.{kind}": t for x, t in zip("qkv", fused.split(widths), strict=True)}
             if layer.qk_norms is not None:
                 named |= {f"self_attn.{x}_norm.weight": t for x, t in zip("qk", layer.qk_norms, strict=True)}
-            yield from ((f"model.layers.{index}.{name}", t) for name, t in named.items() if t is not None)
+            yield from ((f"layers.{index}.{name}", t) for name, t in named.items() if t is not None)
 
 
 def _empty_layer(shape: Shape, empty: Callable[..., Tensor]) -> Layer:
@@ -95,9 +109,3 @@ def _empty_layer(shape: Shape, empty: Callable[..., Tensor]) -> Layer:
         gate_up=empty(2 * shape.inner, shape.hidden),
         down=empty(shape.hidden, shape.inner),
     )
-
-
-def _copy(name: str, source: Tensor, destination: Tensor) -> None:
-    if source.shape != destination.shape:
-        raise EngineError(f"the tensor {name} is {list(source.shape)}, but config.json implies {list(destination.shape)}")
-    destination.copy_(source)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -15,13 +16,12 @@ def graph_sizes(limit: int) -> list[int]:
 class Graphs:
     """Runs `function(size)`, through the next larger graph once they are captured."""
 
-    def __init__(self, function: Callable[[int], None]) -> None:
+    def __init__(self, function: Callable[[int], object]) -> None:
         self._function = function
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._sizes: list[int] = []
 
-    def capture(self, sizes: list[int], pool: tuple[int, int]) -> None:
-        """Call this on a side stream, where the function has run before."""
+    def capture(self, sizes: list[int], pool: Any) -> None:
         for size in reversed(sizes):  # the smaller graphs fit in the memory of the largest
             # Not torch.cuda.graph, which waits for the device and empties the allocator's cache each time.
             graph = self._graphs[size] = torch.cuda.CUDAGraph()

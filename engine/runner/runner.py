@@ -1,5 +1,7 @@
 """Runs plans on the device. Nothing here waits for the device, except `wait`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,149 +10,131 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.attention.attention import Attention
-from batchgen.engine.attention.chunks import LONG_PROMPT
 from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.model.decoder import Decoder
-from batchgen.engine.request import EngineError
+from batchgen.engine.request import EngineError, Logprobs
+from batchgen.engine.runner.buffers import Buffers
 from batchgen.engine.runner.graphs import Graphs
-from batchgen.engine.step import MAX_DRAFTS, ROW_STATE, Draw, Ints, Item, Limits, Outcome, Plan, Token
+from batchgen.engine.runner.sampler import Sampler
+from batchgen.engine.step import FREE, MAX_DRAFTS, Extras, Limits, Outcome, Plan, Token
 
-LOGITS_AT_ONCE = 1 << 28  # bounds their memory, however many rows draw
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, torch.OutOfMemoryError):
+            advice = "stop other programs on it, lower --kv-tokens or use a smaller model"
+            raise EngineError(f"the GPU ran out of memory; {advice} ({cause})") from error
+        raise EngineError(f"the device failed: {cause}") from error
 
 
 class Runner:
     def __init__(self, decoder: Decoder, attention: Attention, limits: Limits) -> None:
         self.decoder, self.attention, self.limits = decoder, attention, limits
-        shape, like = decoder.shape, decoder.weights.norm
-        self.device = like.device
-        ints = partial(torch.zeros, dtype=torch.int32, device=self.device)
-        max_tokens = limits.full_sizes[-1]
-        # Graphs hold addresses, so all that outlives one is allocated here.
-        self.table = ints(limits.table_size)
-        self.states = ints(limits.max_rows + 1, ROW_STATE.itemsize // 4)
-        self.guesses = ints(limits.max_rows + 1, MAX_DRAFTS + 1)
-        self.tokens = ints(max_tokens, len(Token))
-        self.items = ints(max_tokens + limits.max_parts, len(Item))
-        self.num_items = ints(1)
-        self.draws = ints(max_tokens, len(Draw))
-        self.outcome = ints(max_tokens, 3)
-        self.stream = like.new_zeros(max_tokens, shape.hidden)
-        self.parts = like.new_zeros(max_tokens + limits.max_parts, shape.heads, shape.head_dim)
-        self.log_sums = like.new_zeros(self.parts.shape[:2], dtype=torch.float32)
-        self.allocate_slots(limits.num_slots)
+        self.buffers = Buffers(decoder, limits)
+        self._sampler = Sampler(decoder, self.buffers)
         self.forward_graphs, self.draw_graphs = Graphs(self.forward), Graphs(self.draw)
         self.profile: Any = None  # torch's, while a benchmark records
-
-    def allocate_slots(self, num_slots: int) -> None:
-        shape = self.decoder.shape
-        self.cache = self.stream.new_empty(shape.layers, num_slots + 1, shape.kv_heads, 2, shape.head_dim)
-        self.slot_tokens = self.table.new_zeros(num_slots + 1)
 
     @property
     def min_chunk(self) -> int | None:
         return self.attention.chunks.min_chunk
 
-    def launch(self, plan: Plan) -> "Launched":
-        try:
-            self._launch(plan)
-            return Launched(self.outcome[: len(plan.draws)])
-        except RuntimeError as error:
-            raise device_error(error) from error
-
-    def _launch(self, plan: Plan) -> None:
+    @device_errors()
+    def launch_forward(self, plan: Plan) -> None:
+        buffers = self.buffers
         if len(plan.new_rows):
-            self.states[self._send(plan.new_rows)] = self._send(plan.new_states[:, None].view(np.int32))
-            if plan.new_states["last"].max() > LONG_PROMPT:
-                self.attention.chunks.prepare()
-        for array, writes in ((self.table, plan.table_writes), (self.slot_tokens, plan.token_writes)):
+            buffers.states[buffers.send(plan.new_rows)] = buffers.send(plan.new_states[:, None].view(np.int32))
+        for array, writes in ((buffers.table, plan.table_writes), (buffers.slot_tokens, plan.token_writes)):
             if writes.size:
-                indices, values = self._send(writes)
+                indices, values = buffers.send(writes)
                 array[indices] = values
         size = self.forward_graphs.padded(len(plan.tokens))
-        self._fill(self.tokens, plan.tokens, size)
-        self._fill(self.items, plan.items, len(plan.items))
-        self.num_items.fill_(len(plan.items))
+        buffers.fill(buffers.tokens, plan.tokens, size)
+        buffers.fill(buffers.items, plan.items, len(plan.items))
+        buffers.num_items.fill_(len(plan.items))
         if len(plan.chunks):
             self.forward(size, plan.chunks.tolist())
         else:
             self.forward_graphs.run(size)
-        if len(plan.draws):
-            size = self.draw_graphs.padded(len(plan.draws))
-            self._fill(self.draws, plan.draws, size)
-            self.draw_graphs.run(size)
+        self.attention.chunks.notice(plan.tokens[:, Token.OFFSET])
+
+    @device_errors()
+    def launch_draws(self, plan: Plan, extras: Extras | None) -> "Launched":
+        """Extras come in too many combinations for graphs, and launching them hides behind the forward half."""
+        buffers, count = self.buffers, len(plan.draws)
+        further: dict[str, Tensor] = {}
+        if count:
+            size = count if extras else self.draw_graphs.padded(count)
+            buffers.fill(buffers.draws, plan.draws, size)
+            if extras:
+                further = self.draw(size, extras)
+            else:
+                self.draw_graphs.run(size)
+        return Launched(further | {"outcome": buffers.outcome[:count]})
 
     def forward(self, size: int, chunks: list[list[int]] | None = None) -> None:
-        rows, offsets, starts, first_parts, num_parts = self.tokens[:size].T.contiguous()
-        positions = self.states[:, 0].index_select(0, rows) + offsets
-        slots = self.table.index_select(0, starts + positions)
-        ids = self.slot_tokens.index_select(0, slots)
+        buffers = self.buffers
+        rows, offsets, starts, first_parts, num_parts, given = buffers.tokens[:size].T.contiguous()
+        positions = buffers.states[:, 0].index_select(0, rows) + offsets
+        slots = buffers.table.index_select(0, starts + positions)
         if self.limits.speculate:
-            ids = torch.where(offsets > 0, self.guesses[rows, (offsets - 1).clamp(min=0)], ids)
-        batch = Batch(
-            positions, slots, first_parts, num_parts, self.table, self.items, self.num_items, self.parts, self.log_sums
-        )
-        self.decoder.forward(ids, self.stream[:size], self.cache, batch, partial(self.attention, batch, chunks or []))
+            given = torch.where(given == FREE, buffers.guesses[rows, (offsets - 1).clamp(0, MAX_DRAFTS)], given)
+        ids = torch.where(offsets > 0, given, buffers.slot_tokens.index_select(0, slots))
+        buffers.slot_tokens[slots] = ids  # penalties count the drafts before a draw
+        shared = buffers.table, buffers.items, buffers.num_items, buffers.parts, buffers.log_sums
+        batch = Batch(positions, slots, first_parts, num_parts, *shared)
+        attend = partial(self.attention, batch, chunks or [])
+        self.decoder.forward(ids, buffers.stream[:size], buffers.cache, batch, attend)
 
-    def draw(self, size: int) -> None:
-        """Sample every position, and keep a row's samples for as long as they equal its drafts."""
-        decoder = self.decoder
-        tokens, rows, offsets, starts, num_drafts = self.draws[:size].T.contiguous()
-        states = self.states.index_select(0, rows)
+    def draw(self, size: int, extras: Extras | None = None) -> dict[str, Tensor]:
+        """Sample every position, and keep a row's samples for as long as they equal its drafts.
+
+        Returns what `extras` asks for, by its name in `Logprobs` or `Outcome`.
+        """
+        buffers = self.buffers
+        tokens, rows, offsets, starts, num_drafts, sure = buffers.draws[:size].T.contiguous()
+        states = buffers.states.index_select(0, rows)
         positions = states[:, 0] + offsets + 1
-        final = decoder.finish(self.stream.index_select(0, tokens), self.parts.index_select(0, tokens))
-        piece = max(LOGITS_AT_ONCE // decoder.shape.vocab // 256, 1) * 256
-        sampled = torch.cat([
-            decoder.kernels.sample(decoder.logits(some), *rest)
-            for some, *rest in zip(final.split(piece), states.split(piece), positions.split(piece), strict=True)
-        ])  # fmt: skip
+        final = self.decoder.finish(buffers.stream.index_select(0, tokens), buffers.parts.index_select(0, tokens))
+        sampled, *logprobs = self._sampler(final, states, positions, starts, extras)
         # Samples after a rejected draft land beyond the row's end, where the next ones overwrite them.
-        self.slot_tokens[self.table.index_select(0, starts + positions)] = sampled.clamp(min=0)
-        self.outcome[:size, 0] = sampled
-        if not self.limits.speculate:
-            self.states[:, 0][rows] = positions * (rows > 0)
-            return
-        ahead = torch.arange(MAX_DRAFTS + 1, device=self.device)
-        first_draws = torch.arange(size, device=self.device) - offsets
-        row_samples = sampled[(first_draws[:, None] + ahead).clamp(max=size - 1)]  # [draws, MAX_DRAFTS + 1]
-        equal = (row_samples == self.guesses.index_select(0, rows)) & (ahead <= num_drafts[:, None])
-        hits = torch.where(equal, MAX_DRAFTS + 1, ahead).amin(1).int()
+        buffers.slot_tokens[buffers.table.index_select(0, starts + positions)] = sampled.clamp(min=0)
+        first_draws = torch.arange(size, device=rows.device) - offsets
+        hits = num_drafts
+        if self.limits.speculate:
+            ahead = torch.arange(MAX_DRAFTS + 1, device=rows.device)
+            row_samples = sampled[(first_draws[:, None] + ahead).clamp(max=size - 1)]  # [draws, MAX_DRAFTS + 1]
+            equal = (row_samples == buffers.guesses.index_select(0, rows)) & (ahead <= num_drafts[:, None])
+            hits = torch.where(sure > 0, num_drafts, torch.where(equal, MAX_DRAFTS + 1, ahead).amin(1).int())
         lasts = (states[:, 0] + torch.minimum(hits, num_drafts) + 1) * (rows > 0)
-        self.states[:, 0][rows] = lasts
-        self.outcome[:size, 1] = hits
-        self.outcome[:size, 2] = decoder.kernels.look_up(
-            rows * (offsets == 0), starts, lasts, self.table, self.slot_tokens, self.guesses
-        )
-
-    def _stage(self, array: Ints, length: int) -> Tensor:
-        """A copy, padded with zeros, that the device can fetch without the host waiting."""
-        staged = torch.empty(length, *array.shape[1:], dtype=torch.int32, pin_memory=self.device.type == "cuda")
-        view = staged.numpy()
-        view[: len(array)], view[len(array) :] = array, 0
-        return staged
-
-    def _send(self, array: Ints) -> Tensor:
-        return self._stage(array, len(array)).to(self.device, non_blocking=True)
-
-    def _fill(self, buffer: Tensor, array: Ints, length: int) -> None:
-        buffer[:length].copy_(self._stage(array, length), non_blocking=True)
+        buffers.states[:, 0][rows] = lasts
+        buffers.outcome[:size, 0], buffers.outcome[:size, 1] = sampled, hits
+        if self.limits.speculate:
+            buffers.outcome[:size, 2] = self.decoder.kernels.look_up(
+                rows * (offsets + sure == 0), starts, lasts, buffers.table, buffers.slot_tokens, buffers.guesses
+            )
+        further = dict(zip(Logprobs._fields, logprobs, strict=False))
+        if extras and extras.pool_weights.any():
+            weighted = final * buffers.send(extras.pool_weights)[:, None]
+            sums = torch.zeros_like(weighted).index_add_(0, first_draws, weighted)
+            further["pooled"] = sums.index_select(0, buffers.send(extras.pooled_draws))
+        return further
 
 
 class Launched:
-    def __init__(self, outcome: Tensor) -> None:
-        self._outcome = outcome.to("cpu", non_blocking=True, copy=True)
-        self._done = torch.cuda.current_stream().record_event() if outcome.is_cuda else None
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._copies = {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}
+        self._done = torch.cuda.current_stream().record_event() if tensors["outcome"].is_cuda else None
 
+    @device_errors()
     def wait(self) -> Outcome:
-        try:
-            if self._done:
-                self._done.synchronize()
-        except RuntimeError as error:
-            raise device_error(error) from error
-        return Outcome(*self._outcome.numpy().T)
-
-
-def device_error(error: RuntimeError) -> EngineError:
-    cause = str(error).partition("\n")[0]
-    if isinstance(error, torch.OutOfMemoryError):
-        return EngineError(f"the GPU ran out of memory; stop other programs on it, or lower --kv-tokens ({cause})")
-    return EngineError(f"the device failed: {cause}")
+        if self._done:
+            self._done.synchronize()
+        arrays = {name: tensor.numpy() for name, tensor in self._copies.items()}
+        tokens, hits, matches = arrays.pop("outcome").T
+        pooled = arrays.pop("pooled", None)
+        return Outcome(tokens, hits, matches, Logprobs(**arrays) if arrays else None, pooled)

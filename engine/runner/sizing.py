@@ -40,19 +40,20 @@ def choose_limits(decoder: Decoder, attention: Attention, speculate: bool) -> Li
         parallel_items=attention.parallel_items,
         max_parts=4 * full_sizes[-1],
         speculate=speculate,
+        has_head=decoder.weights.has_head,
         step_cost=(shape.matrix_size * like.itemsize / bandwidth + shape.layers * layer_seconds) / token_seconds,
         read_cost=shape.kv_size * like.itemsize / bandwidth / token_seconds,
     )
 
 
 def choose_num_slots(decoder: Decoder, step_bytes: int, asked: int | None) -> int:
-    """step_bytes: the memory that the largest step needed while it ran."""
+    """step_bytes: the memory that the largest steps need while they run."""
     shape, like = decoder.shape, decoder.weights.norm
     slot_bytes = shape.kv_size * like.itemsize + 4
     if like.is_cuda:
-        # Steps run in graphs and outside them, each from memory of its own, and the latter copies one layer's keys.
+        # A long chunk copies one layer's keys and values.
         copied = len(decoder.rope) * slot_bytes // shape.layers
-        free = default = torch.cuda.mem_get_info()[0] - 2 * step_bytes - 2 * copied - GIB
+        free = default = torch.cuda.mem_get_info()[0] - step_bytes - 2 * copied - GIB
     else:
         free = psutil.virtual_memory().available
         default = min(free // 2, CPU_KV_BYTES)

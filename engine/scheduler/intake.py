@@ -1,23 +1,26 @@
 """Requests on their way into the radix tree."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from batchgen.engine.request import Requests
+from batchgen.engine.constraints.guide import Guide
+from batchgen.engine.request import Counters, Requests, Sampling
 from batchgen.engine.scheduler.outbox import Outbox
 from batchgen.engine.scheduler.radix import RadixTree
 from batchgen.engine.scheduler.rows import Sample
-from batchgen.engine.step import Limits
+from batchgen.engine.step import Ints, Limits
 
 REQUESTS_PER_STEP = 1024  # about 10 ms, so that the device has work while a large batch enters the tree
 
 
 class Intake:
-    def __init__(self, tree: RadixTree, limits: Limits, outbox: Outbox) -> None:
+    def __init__(self, tree: RadixTree, limits: Limits, outbox: Outbox, counters: Counters) -> None:
         self._tree = tree
         self._limits = limits
         self._outbox = outbox
+        self._counters = counters
         self._pending: deque[tuple[Requests, int]] = deque()
+        self._max_held = limits.num_slots - 1  # a repeated last token takes a second slot
 
     def __bool__(self) -> bool:
         return bool(self._pending)
@@ -31,39 +34,44 @@ class Intake:
             requests, index = self._pending.popleft()
             prompt = requests.tokens[requests.offsets[index] : requests.offsets[index + 1]]
             request_id, numbers, sampling = int(requests.ids[index]), requests.samples[index], requests.sampling[index]
-            if error := self._refusal(len(prompt)):
+            if error := self._refusal(len(prompt), sampling):
                 for number in numbers:
                     self._outbox.fail(request_id, number, error)
             elif len(numbers):
-                leaf, new_tokens = self._tree.insert(prompt, self._tree.root)
-                seed = int(requests.seeds[index])
-                max_length = min(len(prompt) + sampling.max_tokens, self._limits.max_context, self._max_held)
-                samples = [Sample(request_id, int(n), seed, sampling, leaf, len(prompt), max_length) for n in numbers]
-                samples[0].new_tokens = new_tokens
-                yield samples
+                yield self._samples(request_id, int(requests.seeds[index]), prompt, sampling, numbers)
 
-    def out_of_memory(self, sample: Sample) -> str | None:
-        """For a sample that reached its `max_length`: the error, if it was KV memory that set the limit."""
-        if sample.max_length >= min(sample.prompt_length + sample.sampling.max_tokens, self._limits.max_context):
-            return None
-        return (
-            f"the prompt's {sample.prompt_length} tokens and the output so far fill the KV memory of "
-            f"{self._limits.num_slots} tokens; lower max_tokens, raise --kv-tokens or use a larger GPU"
-        )
+    def _samples(
+        self, request_id: int, seed: int, prompt: Ints, sampling: Sampling, numbers: Sequence[int]
+    ) -> list[Sample]:
+        forced: Sequence[Sequence[int]] = sampling.forced
+        if sampling.pooling:
+            # A token's final state exists only where a row draws. So the tokens to be pooled come as a forced output,
+            # and one more draw, of any token, reaches the last of them.
+            first = len(prompt) if sampling.pooling == "last" else 1
+            prompt, forced = prompt[:first], [[*prompt[first:].tolist(), 0]] * (max(numbers) + 1)
+        leaf, new_tokens = self._tree.insert(prompt, self._tree.root)
+        max_length = min(len(prompt) + sampling.max_tokens, self._limits.max_context, self._max_held)
+        samples = [Sample(request_id, int(n), seed, sampling, leaf, len(prompt), max_length) for n in numbers]
+        samples[0].new_tokens = new_tokens
+        self._counters.prompt_tokens += len(prompt)
+        for sample in samples if forced else ():
+            sample.guide = Guide(list(forced[sample.number]))
+            sample.max_length = len(prompt) + len(sample.guide.ahead)
+            self._counters.prompt_tokens += len(sample.guide.ahead) - 1
+        return samples
 
-    @property
-    def _max_held(self) -> int:
-        return self._limits.num_slots - 1  # a repeated last token takes a second slot
-
-    def _refusal(self, prompt_length: int) -> str | None:
-        if prompt_length >= self._limits.max_context:
+    def _refusal(self, prompt_length: int, sampling: Sampling) -> str | None:
+        limits = self._limits
+        if not limits.has_head and not sampling.pooling:
+            return "the model's weights have no output head, so it can only embed; use a language model"
+        length = prompt_length + max(map(len, sampling.forced), default=1)
+        size = f"the prompt has {prompt_length} tokens"
+        size += f" and its continuation {length - prompt_length}" if sampling.forced else ""
+        if length > limits.max_context + bool(sampling.pooling):
+            return f"{size}, too many for the context of {limits.max_context}; shorten it"
+        if length > self._max_held:
             return (
-                f"the prompt has {prompt_length} tokens, which leaves no room in the context of "
-                f"{self._limits.max_context}; shorten it"
-            )
-        if prompt_length >= self._max_held:
-            return (
-                f"the prompt has {prompt_length} tokens, which leaves no room in the KV memory of "
-                f"{self._limits.num_slots} tokens; shorten it, raise --kv-tokens or use a larger GPU"
+                f"{size}, too many for the KV memory of {limits.num_slots} tokens; "
+                "shorten it, raise --kv-tokens or use a larger GPU"
             )
         return None

@@ -69,7 +69,7 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
         num_parts[spans.first_row[at][span] + member] += (pieces - is_own)[at][span]
 
     span, place = expand(pieces * num_tiles)  # [items]
-    piece, nth_tile = np.divmod(place, num_tiles[span])
+    piece, nth_tile = place // num_tiles[span], place % num_tiles[span]
     row, is_last = spans.first_row[span], piece == pieces[span] - 1
     skipped = nth_tile * size
     count = np.minimum(size, span_tokens[span] - skipped)
@@ -82,7 +82,9 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
     # Long items start first. Sixteen-bit keys get NumPy's radix sort.
     order = np.maximum((start - end) >> 4, -(1 << 15)).astype(np.int16).argsort(kind="stable")
 
-    chunks = pack(first_token[is_chunk], num_tokens[is_chunk], queries.table[is_chunk], 0, queries.end[is_chunk], OWN_PART)
+    chunks = pack(
+        first_token[is_chunk], num_tokens[is_chunk], queries.table[is_chunk], 0, queries.end[is_chunk], OWN_PART
+    )
     return Work(items[order], chunks, num_parts)
 
 
@@ -109,6 +111,8 @@ def _shared_levels(queries: Queries, alone: np.ndarray, max_parts: int) -> tuple
         max_parts -= int(queries.num_tokens[members].sum())
         if max_parts < 0:
             break
-        levels.append(Spans(first_row, last_row - first_row + 1, covered[first_row], end, np.full_like(end, len(levels))))
+        levels.append(
+            Spans(first_row, last_row - first_row + 1, covered[first_row], end, np.full_like(end, len(levels)))
+        )
         covered[members] = end[group]
     return levels, covered

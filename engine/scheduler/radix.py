@@ -66,7 +66,7 @@ class RadixTree:
         return node, 0
 
     def want(self, leaf: Node, count: int) -> None:
-        """Count samples as waiting at this node."""
+        """Count samples as waiting at this node. Every `insert` and `adopt` is followed by this, if only with 0."""
         for node in leaf.upward():
             node.num_waiting += count
             if not node.num_running and len(node.slots):
@@ -113,7 +113,7 @@ class RadixTree:
                 self._mark_idle(node)
 
     def adopt(self, leaf: Node, below: Node, slots: Ints) -> None:
-        """Keep a running row's computed tokens from `below` to the waiting node `leaf`, unless they are cached."""
+        """Keep a running row's computed tokens from `below` to `leaf`, unless they are cached."""
         path = []
         for node in leaf.upward():
             if node is below:

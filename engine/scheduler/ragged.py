@@ -26,7 +26,7 @@ def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     return first if differs[first] else size
 
 
-def pack(*columns: Longs | int) -> NDArray[np.int32]:
+def pack(*columns: Longs | NDArray[np.bool_] | int) -> NDArray[np.int32]:
     """[length of the first column, columns]"""
     packed = np.empty((np.size(columns[0]), len(columns)), np.int32)
     for index, column in enumerate(columns):

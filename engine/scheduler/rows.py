@@ -1,13 +1,24 @@
 """Samples, and the columns that describe the running ones."""
 
 from dataclasses import dataclass, fields
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from batchgen.engine.request import Sampling
+from batchgen.engine.constraints.guide import GrammarGuide, Guide
+from batchgen.engine.request import Logprobs, Sampling
 from batchgen.engine.scheduler.radix import Node
 from batchgen.engine.scheduler.ragged import Longs
+
+POOLINGS = (None, "last", "mean", "weightedmean")
+
+
+class Guided(IntEnum):
+    NO = 0
+    THINKING = 1  # its grammar waits; it takes no drafts, since one might run past the end of the thinking
+    ACTIVE = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -24,10 +35,38 @@ class Sample:
     new_tokens: int = 0  # what it added to the tree
     serial: int = -1  # of its latest row
     stopped: bool = False  # by the caller
+    guide: Guide | None = None
+    logprobs: Logprobs | None = None  # from before its latest preemption
+    embedding: NDArray[np.float32] | None = None  # the sum so far
 
     @property
     def can_stop(self) -> bool:
         return bool(self.sampling.stop_token_ids) or self.sampling.watched
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the caller gave its whole output."""
+        return type(self.guide) is Guide
+
+    @property
+    def guided(self) -> Guided:
+        if isinstance(self.guide, GrammarGuide) and self.guide.thinking:
+            return Guided.THINKING
+        return Guided.ACTIVE if self.guide else Guided.NO
+
+    @property
+    def num_edits(self) -> int:
+        sampling = self.sampling
+        return len(sampling.logit_bias) + (len(sampling.stop_token_ids) if sampling.min_tokens else 0)
+
+
+class Ticket(NamedTuple):
+    """For each row that draws in a step, what is needed to read the outcome."""
+
+    serial: Longs
+    first_draw: Longs
+    num_draws: Longs
+    match: Longs  # as known when the step was planned, or -1 if lookup has no guess for the row
 
 
 class Row(NamedTuple):
@@ -36,6 +75,7 @@ class Row(NamedTuple):
     serial: int
     row: int
     table: int
+    header: int
     capacity: int
     allocated: int
     in_tree: int
@@ -46,6 +86,11 @@ class Row(NamedTuple):
     unfed: int
     can_stop: int
     watched: int
+    guided: int
+    given: int
+    edits: int
+    logprobs: int
+    pooling: int
     pending: int = 0
     match: int = 0
 
@@ -57,7 +102,8 @@ class Rows:
     serial: Longs  # ascending, and never used again
     row: Longs  # on the device
     table: Longs  # where its run starts
-    capacity: Longs  # of its run
+    header: Longs  # entries of logit edits before that
+    capacity: Longs  # of both together
     allocated: Longs  # entries of its run that have a slot
     in_tree: Longs  # how many of those, from the first, the tree owns
     shared: Longs  # how many, from the first, equal those of the row before
@@ -67,6 +113,11 @@ class Rows:
     unfed: Longs  # known tokens that no step has taken yet; 0 once it decodes
     can_stop: Longs  # 1 if it may end before max_length
     watched: Longs
+    guided: Longs  # of Guided
+    given: Longs  # 1 if the caller gave its whole output
+    edits: Longs  # 1 if it has penalties or logit edits
+    logprobs: Longs  # 0 for none, else one more than the likeliest tokens wanted
+    pooling: Longs  # into POOLINGS
     pending: Longs  # the most tokens that uncollected steps can add
     match: Longs  # the length of lookup's latest match
 

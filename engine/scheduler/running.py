@@ -4,15 +4,15 @@ from itertools import count
 
 import numpy as np
 
+from batchgen.engine.request import Logprobs
 from batchgen.engine.scheduler.queue import Queue
-from batchgen.engine.scheduler.radix import RadixTree
+from batchgen.engine.scheduler.radix import Node, RadixTree
 from batchgen.engine.scheduler.ragged import Longs, common_length, expand
-from batchgen.engine.scheduler.rows import Row, Rows, Sample
+from batchgen.engine.scheduler.records import Records
+from batchgen.engine.scheduler.rows import POOLINGS, Row, Rows, Sample
 from batchgen.engine.scheduler.slots import NO_SLOTS, Mirror, Table
+from batchgen.engine.scheduler.states import device_state, logit_edits
 from batchgen.engine.step import Ints, Limits
-
-# Mixes a sample's number into its seed. The sampler's hash does the scrambling.
-SAMPLE_STRIDE = 0x9E3779B97F4A7C15
 
 
 class Running:
@@ -22,11 +22,15 @@ class Running:
         self.samples: dict[int, Sample] = {}  # by serial, also those that `rows` has yet to take in
         self.table = Table(limits.table_size)
         self.tokens = Mirror(limits.num_slots + 1)  # by slot
+        self.records = Records(limits.num_slots)
         self.new_rows: list[Row] = []
-        self.new_states: list[tuple[int, int, int, int, float, float, float]] = []  # as ROW_STATE
+        self.new_states: list[tuple[float, ...]] = []
         self._free_rows = list(range(limits.max_rows, 0, -1))
         self._serials = count()
         self._newest_slots = NO_SLOTS
+
+    def sample_at(self, index: int) -> Sample:
+        return self.samples[int(self.rows.serial[index])]
 
     def slots_of(self, index: int) -> Ints:
         start = self.rows.table[index]
@@ -35,13 +39,21 @@ class Running:
     def outputs_of(self, index: int) -> Ints:
         return self.tokens.values[self.slots_of(index)[self.rows.prompt_length[index] : self.rows.length[index]]]
 
+    def logprobs_of(self, index: int) -> Logprobs | None:
+        sample = self.sample_at(index)
+        if sample.sampling.logprobs is None or sample.leaf.end == self.rows.length[index]:
+            return sample.logprobs
+        slots = self.slots_of(index)[sample.leaf.end : self.rows.length[index]]
+        return self.records.read(slots, sample.sampling.logprobs, sample.logprobs)
+
     def has_room(self, sample: Sample) -> bool:
         """Whether there is a device row and a run in the table."""
-        rows, size = self.rows, len(self.table.values)
+        rows, needed = self.rows, sample.max_length + 2 * sample.num_edits
         # Compacting a table that is mostly live would have to be done again at once.
-        if self.table.room < sample.max_length and not self.new_rows and rows.capacity.sum() <= size // 2:
-            rows.table = self.table.compact(rows.table, rows.allocated, rows.capacity)
-        return bool(self._free_rows) and self.table.room >= sample.max_length
+        if self.table.room < needed and not self.new_rows and rows.capacity.sum() <= len(self.table.values) // 2:
+            starts = self.table.compact(rows.table - rows.header, rows.header + rows.allocated, rows.capacity)
+            rows.table = starts + rows.header
+        return bool(self._free_rows) and self.table.room >= needed
 
     def start(self, sample: Sample, repeat_last: bool) -> Row:
         """Give a waiting sample its slots. It joins `rows` at the next `take_in`.
@@ -54,8 +66,9 @@ class Running:
         for node, cached in zip(filled, had, strict=True):
             self.tokens.write(node.slots[cached:], node.tokens[cached:])
             unfed += len(node.tokens) - cached
-        in_tree = leaf.end - repeat_last
-        slots = np.concatenate([prompt_slots[:in_tree], self.tree.allocate(1 + repeat_last)])
+        header, in_tree = logit_edits(sample), leaf.end - repeat_last
+        entries = np.concatenate([header, prompt_slots[:in_tree], self.tree.allocate(1 + repeat_last)])
+        slots, capacity = entries[len(header) :], len(header) + sample.max_length
         if repeat_last:
             self.tokens.write(slots[-2:-1], leaf.tokens[-1:])
         if not self.new_rows:
@@ -63,8 +76,9 @@ class Running:
         row = Row(
             serial=next(self._serials),
             row=self._free_rows.pop(),
-            table=self.table.append(slots, sample.max_length),
-            capacity=sample.max_length,
+            table=self.table.append(entries, capacity) + len(header),
+            header=len(header),
+            capacity=capacity,
             allocated=len(slots),
             in_tree=in_tree,
             shared=common_length(self._newest_slots, slots),
@@ -74,13 +88,16 @@ class Running:
             unfed=unfed,
             can_stop=sample.can_stop,
             watched=sampling.watched,
+            guided=sample.guided,
+            given=sample.is_given,
+            edits=bool(len(header)) or sampling.has_penalties,
+            logprobs=0 if sampling.logprobs is None else sampling.logprobs + 1,
+            pooling=POOLINGS.index(sampling.pooling),
         )
         self._newest_slots = slots
         self.samples[row.serial], sample.serial = sample, row.serial
         self.new_rows.append(row)
-        seed_high, seed_low = divmod((sample.seed + sample.number * SAMPLE_STRIDE) % 2**64, 2**32)
-        top_k = min(sampling.top_k, 2**31 - 1)
-        self.new_states.append((leaf.end - 1, seed_low, seed_high, top_k, sampling.temperature, sampling.top_p, sampling.min_p))
+        self.new_states.append(device_state(sample))
         return row
 
     def take_in(self) -> None:
@@ -93,29 +110,38 @@ class Running:
         self.table.write((self.rows.table + self.rows.allocated)[index] + place, self.tree.allocate(len(index)))
         self.rows.allocated += extra
 
-    def end(self, indices: Longs) -> None:
+    def end(self, indices: Longs, to_cache: list[int]) -> None:
         """Slots are free at once: whatever reuses them is queued on the device behind the step that still has them."""
-        rows = self.rows
-        index, place = expand((rows.allocated - rows.in_tree)[indices])
-        self.tree.pool.give(self.table.values[(rows.table + rows.in_tree)[indices][index] + place])
-        for serial, computed in zip(rows.serial[indices].tolist(), (rows.length - rows.unfed)[indices].tolist(), strict=True):
-            self.tree.release(self.samples.pop(serial).leaf, computed)
-        self._remove(indices)
+        for index in to_cache:
+            self.tree.want(self._hand_to_tree(index, int(self.rows.length[index]) - 1), 0)
+        self._release(indices, [self.sample_at(index).leaf for index in indices.tolist()])
 
     def preempt_newest(self, queue: Queue) -> None:
         """Send the newest row back to wait. What it has computed stays in the tree until that memory is wanted."""
-        rows, slots = self.rows, self.slots_of(-1)
-        sample = self.samples.pop(int(rows.serial[-1]))
-        old_leaf, length = sample.leaf, int(rows.length[-1])
-        sample.leaf, sample.new_tokens = self.tree.insert(self.tokens.values[slots[old_leaf.end : length]], old_leaf)
-        kept_end = max(length - 1, old_leaf.end)
-        self.tree.adopt(sample.leaf, old_leaf, slots[old_leaf.end : kept_end])
-        self.tree.pool.give(slots[rows.in_tree[-1] : old_leaf.end])
-        self.tree.pool.give(slots[kept_end:])
+        index, sample = len(self.rows) - 1, self.sample_at(-1)
+        old_leaf, sample.logprobs = sample.leaf, self.logprobs_of(index)
+        sample.leaf, sample.new_tokens = self._hand_to_tree(index, int(self.rows.length[index])), 0
         queue.push([sample])
-        self.tree.release(old_leaf, length - int(rows.unfed[-1]))
-        self._remove(np.array([len(rows) - 1]))
+        self._release(np.array([index]), [old_leaf])
 
-    def _remove(self, indices: Longs) -> None:
-        self._free_rows += self.rows.row[indices].tolist()
-        self.rows = self.rows.select(np.delete(np.arange(len(self.rows)), indices))
+    def _hand_to_tree(self, index: int, end: int) -> Node:
+        """Put a row's tokens up to `end` in the tree, with the slots of those computed, and free its other slots."""
+        rows, slots, old_leaf = self.rows, self.slots_of(index), self.sample_at(index).leaf
+        leaf, _ = self.tree.insert(self.tokens.values[slots[old_leaf.end : end]], old_leaf)
+        computed = max(rows.length[index] - 1, old_leaf.end)
+        self.tree.adopt(leaf, old_leaf, slots[old_leaf.end : computed])
+        self.tree.pool.give(slots[rows.in_tree[index] : old_leaf.end])
+        self.tree.pool.give(slots[computed:])
+        rows.in_tree[index] = len(slots)
+        return leaf
+
+    def _release(self, indices: Longs, leaves: list[Node]) -> None:
+        rows = self.rows
+        index, place = expand((rows.allocated - rows.in_tree)[indices])
+        self.tree.pool.give(self.table.values[(rows.table + rows.in_tree)[indices][index] + place])
+        computed = (rows.length - rows.unfed)[indices].tolist()
+        for serial, leaf, num_computed in zip(rows.serial[indices].tolist(), leaves, computed, strict=True):
+            del self.samples[serial]
+            self.tree.release(leaf, num_computed)
+        self._free_rows += rows.row[indices].tolist()
+        self.rows = rows.select(np.delete(np.arange(len(rows)), indices))

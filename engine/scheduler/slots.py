@@ -57,12 +57,12 @@ class Table(Mirror):
     def room(self) -> int:
         return len(self.values) - self._top
 
-    def append(self, slots: Ints, capacity: int) -> int:
+    def append(self, entries: Ints, capacity: int) -> int:
         """Start a run that may grow to `capacity` entries, and return where it starts."""
-        start, end = self._top, self._top + len(slots)
+        start, end = self._top, self._top + len(entries)
         self._top += capacity
-        self.values[start:end] = slots
-        self._unsent.append((np.arange(start, end, dtype=np.int32), slots))
+        self.values[start:end] = entries
+        self._unsent.append((np.arange(start, end, dtype=np.int32), entries))
         return start
 
     def compact(self, starts: Longs, lengths: Longs, capacities: Longs) -> Longs:

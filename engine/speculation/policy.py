@@ -26,7 +26,7 @@ class DraftPolicy:
     def choose(self, matches: Longs, private_lengths: Longs) -> Longs:
         if not self._limits.speculate or not len(matches):
             return np.zeros_like(matches)
-        # In computed tokens: what an accepted draft saves is a step of its own, with its reads and its share of the rest.
+        # In computed tokens: an accepted draft saves the row a step, with its reads and its share of the rest.
         saving = 1 + self._limits.read_cost * private_lengths + self._limits.step_cost / len(matches)
         rate = (self._hits + 0.1) / (self._tries + 2)
         # The j-th draft is accepted with chance rate ** j.

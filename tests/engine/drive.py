@@ -1,6 +1,7 @@
 """Feeding a Loop from plain lists."""
 
 import os
+from collections import namedtuple
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from batchgen.engine.request import Finish, Requests
 
 # A machine without a network can name a folder that holds the model.
 SMOL = os.environ.get("SMOLLM2_135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+Result = namedtuple("Result", "key finish tokens error logprobs embedding")
 
 
 def make_requests(prompts, sampling, n=1, seeds=None, first_id=0):
@@ -25,18 +27,24 @@ def make_requests(prompts, sampling, n=1, seeds=None, first_id=0):
 def unpack(results):
     for i in range(len(results)):
         tokens = results.tokens[results.offsets[i] : results.offsets[i + 1]].tolist()
-        yield (int(results.ids[i]), int(results.samples[i])), Finish(results.finishes[i]), tokens, results.errors[i]
+        key, further = (int(results.ids[i]), int(results.samples[i])), (results.logprobs, results.embeddings)
+        yield Result(key, Finish(results.finishes[i]), tokens, results.errors[i], *(x and x[i] for x in further))
 
 
-def generate(loop, prompts, sampling, **options):
-    """Each sample's tokens, or its error, by (prompt, sample)."""
+def results_of(loop, prompts, sampling, **options):
+    """By (prompt, sample)."""
     loop.submit(make_requests(prompts, sampling, **options))
     outputs = {}
     while loop.busy:
-        for key, _, tokens, error in unpack(loop.step()):
-            assert key not in outputs
-            outputs[key] = error or tokens
+        for result in unpack(loop.step()):
+            assert result.key not in outputs
+            outputs[result.key] = result
     return outputs
+
+
+def generate(*arguments, **options):
+    """Each sample's tokens, or its error."""
+    return {key: result.error or result.tokens for key, result in results_of(*arguments, **options).items()}
 
 
 def nested_prompts(rng, vocab):

@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from transformers.generation import MinPLogitsWarper, TemperatureLogitsWarper, T
 from batchgen.engine.request import EngineError, EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from tests.engine.drive import SMOL, generate, nested_prompts
-from tests.engine.tiny import save_tiny_model
+from tests.engine.tiny import save_tiny_model, squeeze, start
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"rope_theta": 1e4, "original_max_position_embeddings": 128}
@@ -25,15 +24,6 @@ MODELS = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
     "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
 }
-
-
-def start(model, device="cpu", **options):
-    return start_engine(EngineOptions(str(model), device=device, dtype="float32", **options))
-
-
-def squeeze(loop, **limits):
-    loop.device.limits = replace(loop.device.limits, **limits)
-    loop.reset()
 
 
 def greedy(model, prompt, count):
@@ -52,7 +42,7 @@ def check_under_pressure(loop, prompts, expected, num_slots):
     squeeze(loop, full_sizes=(7,), max_rows=5)
     assert generate(loop, prompts, sampling, n=2) == expected
     squeeze(loop, full_sizes=roomy.full_sizes, max_rows=roomy.max_rows, num_slots=num_slots)
-    loop.scheduler._forecast.reserve = lambda *_: True
+    loop.scheduler.planner.forecast.reserve = lambda *_: True
     assert generate(loop, prompts, sampling, n=2) == expected
     assert loop.counters.preemptions > 0
 
@@ -163,7 +153,7 @@ def test_sharded_weights_load(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors: tensors.pop("model.norm.weight"), "lack 1 tensors, such as model.norm.weight"),
+        (lambda tensors: tensors.pop("model.norm.weight"), "lack 1 tensors, such as norm.weight"),
         (lambda tensors: tensors.update(extra=torch.ones(1)), "holds the tensor extra"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}), r"model.norm.weight is \[1\]"),
     ],

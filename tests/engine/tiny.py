@@ -1,7 +1,12 @@
-"""Tiny random models of each family, made by transformers."""
+"""Tiny random models of each family, made by transformers, and engines to run them."""
+
+from dataclasses import replace
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from batchgen.engine.request import EngineOptions
+from batchgen.engine.start import start_engine
 
 SIZES = {
     "vocab_size": 96,
@@ -24,3 +29,12 @@ def save_tiny_model(folder, family="llama", **overrides):
         parameter.data.normal_(float("norm" in name), 0.15)
     model.save_pretrained(folder)
     return model
+
+
+def start(model, device="cpu", **options):
+    return start_engine(EngineOptions(str(model), device=device, dtype="float32", **options))
+
+
+def squeeze(loop, **limits):
+    loop.device.limits = replace(loop.device.limits, **limits)
+    loop.reset()

@@ -10,7 +10,7 @@ import torch
 from batchgen.engine.attention.chunks import ChunkAttention
 from batchgen.engine.attention.tiles import gpu_tile
 from batchgen.engine.kernels import twins
-from batchgen.engine.kernels.arguments import Batch
+from batchgen.engine.kernels.arguments import Batch, Edits
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.step import MAX_DRAFTS, NOT_FINITE, OWN_PART, ROW_STATE
 
@@ -113,7 +113,9 @@ def test_attention_and_merge(heads, kv_heads, dim, queries):
     cache[actual.table[600 + 421 : 1200]] = math.nan  # stale slots
     q = 2 * randn(len(positions), heads + 2, dim)
     for module, batch in ((kernels, actual), (twins, expected)):
-        module.attend(q[:, :heads], cache, batch, replace(gpu_tile(heads // kv_heads, dim, torch.bfloat16, 1), programs=3))
+        module.attend(
+            q[:, :heads], cache, batch, replace(gpu_tile(heads // kv_heads, dim, torch.bfloat16, 1), programs=3)
+        )
         module.merge(batch)
     assert_close(actual.parts, expected.parts)
     assert_close(actual.log_sums, expected.log_sums)
@@ -136,9 +138,11 @@ def test_flashinfer_chunks(heads, kv_heads, dim):
 @pytest.mark.parametrize("vocab", [100, 49152 if GPU else 9001])
 def test_sample(vocab):
     filters = [(0, 1, 0), (1, 1, 0), (20, 1, 0), (700, 1, 0), (5000, 1, 0), (0, 0.5, 0), (0, 1, 0.1), (50, 0.8, 0.02)]
-    settings = [(top_k, heat, top_p, min_p) for top_k, top_p, min_p in filters for heat in (0, 0.7, 3)] * (20 if GPU else 1)
+    settings = [(top_k, heat, top_p, min_p) for top_k, top_p, min_p in filters for heat in (0, 0.7, 3)] * (
+        20 if GPU else 1
+    )
     seeds = np.random.default_rng(0).integers(0, 2**32, (len(settings), 2)).tolist()
-    states = np.array([(0, *seed, *rest) for seed, rest in zip(seeds, settings, strict=True)], ROW_STATE)
+    states = np.array([(0, *seed, *rest, *[0] * 7) for seed, rest in zip(seeds, settings, strict=True)], ROW_STATE)
     logits = 2 * randn(len(states), vocab)
     logits[:, 10:20] = -math.inf
     logits[0, 3], logits[1, 99], logits[2] = math.nan, math.inf, -math.inf
@@ -146,6 +150,29 @@ def test_sample(vocab):
     actual = kernels.sample(*arguments)
     assert actual[:3].tolist() == [NOT_FINITE] * 3
     assert actual.tolist() == twins.sample(*arguments).tolist()
+
+
+@pytest.mark.parametrize("vocab", [100, 9001])
+def test_edit_logits(vocab):
+    penalties = [(1, 0, 0), (1.3, 0, 0), (1, 0.4, -0.2), (0.8, 0.1, 0.5)] * (200 if GPU else 2)
+    draws = len(penalties)
+    states = np.array([(*[0] * 7, *each, 300, 500 * (i % 3), 2, 4) for i, each in enumerate(penalties)], ROW_STATE)
+    table, slot_tokens = ints(torch.randperm(2000)), ints(torch.randint(min(vocab, 300), (2000,)))
+    table[:8] = ints(np.array([(5, 1.5), (99, -3), (5, -1e30), (7, -1e30)], "i4,f4").view(np.int32))
+    masks = ints(torch.randint(-(2**31), 2**31, (2, -(-vocab // 32))))
+    positions, mask_of = ints(torch.randint(300, 1200, (draws,))), ints(torch.arange(draws) % 3 - 1)
+    edits = Edits(
+        ints(states[:, None].view(np.int32)), positions, ints([8] * draws), table, slot_tokens, mask_of, masks
+    )
+    logits = randn(draws, vocab)
+    torch.testing.assert_close(kernels.edit_logits(logits, edits), twins.edit_logits(logits, edits))
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_summarize_blocks():
+    logits = 4 * randn(3, 9001)
+    logits[0, 256:600] = -math.inf
+    torch.testing.assert_close(kernels.summarize_blocks(logits, 256), twins.summarize_blocks(logits, 256))
 
 
 def test_look_up():

@@ -10,7 +10,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from batchgen.engine.step import MAX_DRAFTS, OWN_PART, Outcome
+from batchgen.engine.request import Logprobs
+from batchgen.engine.step import FREE, MAX_DRAFTS, OWN_PART, Outcome
+
+
+def fingerprint(text):
+    return zlib.crc32(bytes(text)) % 10_000
 
 
 def next_token(text, seed, vocab):
@@ -27,7 +32,7 @@ class CheckingDevice:
         self.step_sizes = []
         self.rng = random.Random(0)
 
-    def launch(self, plan):
+    def launch_forward(self, plan):
         for row, state in zip(plan.new_rows.tolist(), plan.new_states, strict=True):
             assert 1 <= row <= self.limits.max_rows
             self.last[row], self.seed[row] = int(state["last"]), int(state["seed_high"]) << 32 | int(state["seed_low"])
@@ -36,9 +41,11 @@ class CheckingDevice:
             array.update(zip(indices.tolist(), values.tolist(), strict=True))
         assert max(len(plan.tokens), len(plan.draws)) <= self.limits.full_sizes[-1]
         self.step_sizes.append(len(plan.tokens))
-        texts = self._forward(plan)
-        self._check_attention(plan, texts)
-        outcome = self._draw(plan, texts)
+        self.texts = self._forward(plan)
+        self._check_attention(plan, self.texts)
+
+    def launch_draws(self, plan, extras):
+        outcome = self._draw(plan, self.texts, extras)
         return SimpleNamespace(wait=lambda: outcome)
 
     def _text(self, table, end):
@@ -46,9 +53,11 @@ class CheckingDevice:
 
     def _forward(self, plan):
         texts, written = [], set()
-        for row, offset, table, _, _ in plan.tokens.tolist():
-            known = self._text(table, self.last[row] + min(offset, 0) + 1)
-            texts.append(known + (tuple(self.guesses[row][:offset]) if offset > 0 else ()))
+        for row, offset, table, _, _, given in plan.tokens.tolist():
+            if offset > 0:
+                texts.append((*texts[-1], self.guesses[row][offset - 1] if given == FREE else given))
+            else:
+                texts.append(self._text(table, self.last[row] + offset + 1))
             slot = self.table[table + len(texts[-1]) - 1]
             assert 1 <= slot <= self.limits.num_slots and slot not in written
             written.add(slot)
@@ -67,23 +76,25 @@ class CheckingDevice:
                 seen[token] += [self.keys[self.table[table + position]] for position in span]
                 parts[token].append(part)
         next_part = len(texts)
-        for token, (text, (*_, first_part, num_parts)) in enumerate(zip(texts, plan.tokens.tolist(), strict=True)):
+        for token, (text, (*_, first_part, num_parts, _)) in enumerate(zip(texts, plan.tokens.tolist(), strict=True)):
             assert sorted(seen[token], key=len) == [text[: end + 1] for end in range(len(text))]
             assert sorted(parts[token]) == [OWN_PART, *range(num_parts)] and first_part == next_part
             next_part += num_parts
         assert next_part <= len(texts) + self.limits.max_parts
 
-    def _draw(self, plan, texts):
+    def _draw(self, plan, texts, extras):
         vocab = self.limits.vocab_size
         tokens = [next_token(texts[token], self.seed[row], vocab) for token, row, *_ in plan.draws.tolist()]
+        if extras:
+            tokens = np.where(extras.given == FREE, tokens, extras.given).tolist()
         hits, matches = np.zeros((2, len(tokens)), np.int32)
-        for draw, (_, row, offset, table, num_drafts) in enumerate(plan.draws.tolist()):
+        for draw, (_, row, offset, table, num_drafts, sure) in enumerate(plan.draws.tolist()):
             if offset:
                 continue
             own = tokens[draw : draw + num_drafts + 1]
             for place, token in enumerate(own):
                 self.slot_tokens[self.table[table + self.last[row] + 1 + place]] = token
-            guesses = self.guesses.get(row, [-1] * len(own))
+            guesses = own if sure else [*self.guesses.get(row, []), -1]
             hits[draw] = np.cumprod(np.equal(own, guesses[: len(own)])).sum()
             self.last[row] += min(int(hits[draw]), num_drafts) + 1
             text, self.guesses[row] = self._text(table, self.last[row] + 1), []
@@ -91,4 +102,7 @@ class CheckingDevice:
                 right = next_token((*text, *self.guesses[row]), self.seed[row], vocab)
                 self.guesses[row].append(right if self.rng.random() < 0.8 else self.rng.randrange(vocab))
             matches[draw] = self.rng.randrange(3)
-        return Outcome(np.array(tokens, np.int32), hits, matches)
+        # A token's "log-probability" names the text that it was drawn after.
+        chosen = np.array([fingerprint(texts[token]) for token in plan.draws[:, 0]], np.float32)
+        logprobs = Logprobs(chosen, *np.zeros((2, len(tokens), 0))) if extras and extras.logprobs is not None else None
+        return Outcome(np.array(tokens, np.int32), hits, matches, logprobs)

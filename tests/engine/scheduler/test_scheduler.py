@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.loop import Loop
 from batchgen.engine.request import Finish, Sampling
 from batchgen.engine.scheduler import items
-from batchgen.engine.scheduler.running import SAMPLE_STRIDE
+from batchgen.engine.scheduler.states import SAMPLE_STRIDE
 from batchgen.engine.step import Limits
 from tests.engine.drive import generate, make_requests, unpack
-from tests.engine.scheduler.checking_device import CheckingDevice, next_token
+from tests.engine.scheduler.checking_device import CheckingDevice, fingerprint, next_token
 
 ROOMY = Limits(
     num_slots=20_000,
@@ -25,6 +26,7 @@ ROOMY = Limits(
     parallel_items=16,
     max_parts=1024,
     speculate=False,
+    has_head=True,
     step_cost=100,
     read_cost=0.1,
 )
@@ -36,6 +38,10 @@ def short_spans(monkeypatch):
     monkeypatch.setattr(items, "MIN_PIECE", 4)
 
 
+def make_loop(limits, min_chunk=None):
+    return Loop(CheckingDevice(limits, min_chunk), None, Grammars(None, limits.vocab_size))
+
+
 def random_prompts(rng, count):
     prompts = [[]]
     for _ in range(count):
@@ -44,7 +50,21 @@ def random_prompts(rng, count):
     return prompts[1:]
 
 
+def random_sampling(rng):
+    if rng.random() < 0.2:
+        return Sampling(1, logprobs=0, forced=tuple(tuple(rng.choices([0, 1], k=rng.randint(1, 25))) for _ in range(3)))
+    return Sampling(
+        rng.randint(1, 30),
+        stop_token_ids=rng.choice([frozenset({11}), frozenset()]),
+        logit_bias=rng.choice([(), ((1, 0.0),)]),
+        logprobs=rng.choice([None, 0]),
+        cache_output=rng.random() < 0.3,
+    )
+
+
 def expected_output(prompt, seed, sample, sampling, vocab):
+    if sampling.forced:
+        return list(sampling.forced[sample])
     output = []
     while len(output) < sampling.max_tokens and not sampling.stop_token_ids & set(output):
         output.append(next_token(prompt + output, (seed + sample * SAMPLE_STRIDE) % 2**64, vocab))
@@ -79,24 +99,25 @@ def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monk
         max_parts=rng.choice([4, 200]),
         speculate=rng.random() < 0.6,
     )
-    loop = Loop(CheckingDevice(limits, rng.choice([None, 300])), None)
+    loop = make_loop(limits, rng.choice([None, 300]))
     if rng.random() < 0.5:  # a forecast that is always wrong, for the sake of preemption
-        monkeypatch.setattr(loop.scheduler._forecast, "reserve", lambda *_: True)
+        monkeypatch.setattr(loop.scheduler.planner.forecast, "reserve", lambda *_: True)
     expected, outputs, next_id = {}, {}, 0
     for step in range(20_000):
         if step in (0, 5, 40):
             prompts = random_prompts(rng, 8)
-            stops = [frozenset({11}), frozenset()]
-            sampling = [Sampling(rng.randint(1, 30), stop_token_ids=rng.choice(stops)) for _ in prompts]
+            sampling = [random_sampling(rng) for _ in prompts]
             n = [rng.choice([1, 1, 3]) for _ in prompts]
             loop.submit(make_requests(prompts, sampling, n, first_id=next_id))
             for prompt, settings, count in zip(prompts, sampling, n, strict=True):
                 for sample in range(count):
-                    expected[next_id, sample] = expected_output(prompt, next_id, sample, settings, limits.vocab_size)
+                    output = expected_output(prompt, next_id, sample, settings, limits.vocab_size)
+                    scores = [fingerprint(prompt + output[:end]) for end in range(len(output))]
+                    expected[next_id, sample] = output, None if settings.logprobs is None else scores
                 next_id += 1
-        for key, _, tokens, _ in unpack(loop.step()):
-            assert key not in outputs
-            outputs[key] = tokens
+        for result in unpack(loop.step()):
+            assert result.key not in outputs
+            outputs[result.key] = result.tokens, result.logprobs and result.logprobs.chosen.tolist()
         check_slots(loop.scheduler)
         if step > 40 and not loop.busy:
             break
@@ -108,7 +129,7 @@ def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monk
 def test_each_distinct_prompt_token_is_computed_once(seed):
     rng = random.Random(seed)
     prompts = random_prompts(rng, 30)
-    loop = Loop(CheckingDevice(replace(ROOMY, full_sizes=(rng.choice([7, 64]), 256))), None)
+    loop = make_loop(replace(ROOMY, full_sizes=(rng.choice([7, 64]), 256)))
     generate(loop, prompts, [Sampling(rng.randint(1, 6)) for _ in prompts], n=[rng.randint(1, 4) for _ in prompts])
     distinct = {tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))}
     assert loop.counters.computed_prompt_tokens == len(distinct)
@@ -119,13 +140,13 @@ def test_shuffled_documents_are_computed_once_in_memory_for_two():
     rng = random.Random(0)
     documents = [[first, *rng.choices(range(50), k=99)] for first in range(10)]
     prompts = [[*document, question] for question in range(4) for document in documents]
-    loop = Loop(CheckingDevice(replace(ROOMY, num_slots=250, vocab_size=50)), None)
+    loop = make_loop(replace(ROOMY, num_slots=250, vocab_size=50))
     generate(loop, prompts, Sampling(3))
     assert loop.counters.computed_prompt_tokens == 10 * 100 + 40
 
 
 def test_a_shared_prefix_is_read_once_for_a_tile_of_rows():
-    loop = Loop(CheckingDevice(replace(ROOMY, vocab_size=50)), None)
+    loop = make_loop(replace(ROOMY, vocab_size=50))
     generate(loop, [[0] * 100 + [last] for last in range(1, 9)], Sampling(1))
     before = loop.device.num_reads
     generate(loop, [[0] * 100 + [last] for last in range(11, 19)], Sampling(1))
@@ -135,24 +156,24 @@ def test_a_shared_prefix_is_read_once_for_a_tile_of_rows():
 def test_known_lengths_are_never_preempted_and_unknown_ones_fill_the_memory():
     prompts = [[first, 1, 2] for first in range(40)]
     limits = replace(ROOMY, num_slots=300, vocab_size=50)
-    known = Loop(CheckingDevice(limits), None)
+    known = make_loop(limits)
     generate(known, prompts, Sampling(40))
     assert known.counters.preemptions == 0
-    generous = Loop(CheckingDevice(limits), None)
+    generous = make_loop(limits)
     generate(generous, prompts, Sampling(290, stop_token_ids=frozenset(range(3))))
     assert generous.counters.output_tokens / generous.counters.steps > 2  # trusting max_tokens gives one row at a time
 
 
 def test_prompts_are_spread_over_the_longest_rows_steps():
     prompts = [[first] * 30 for first in range(50)]
-    loop = Loop(CheckingDevice(replace(ROOMY, vocab_size=50, full_sizes=(16, 32, 256))), None)
+    loop = make_loop(replace(ROOMY, vocab_size=50, full_sizes=(16, 32, 256)))
     generate(loop, prompts, [Sampling(2)] * 49 + [Sampling(60)])
     assert loop.counters.steps <= 62
     assert np.median(loop.device.step_sizes) >= 16
 
 
 def test_rows_that_cannot_fit_end_as_errors_with_both_counts():
-    loop = Loop(CheckingDevice(replace(ROOMY, num_slots=50)), None)
+    loop = make_loop(replace(ROOMY, num_slots=50))
     outputs = generate(loop, [[1] * 400, [1] * 60, [1] * 45, [1] * 30], Sampling(10))
     assert "400 tokens" in outputs[0, 0] and "context of 400" in outputs[0, 0]
     assert "60 tokens" in outputs[1, 0] and "KV memory of 50" in outputs[1, 0]
@@ -161,18 +182,18 @@ def test_rows_that_cannot_fit_end_as_errors_with_both_counts():
 
 
 def test_a_row_ends_by_length_when_it_fills_the_context():
-    loop = Loop(CheckingDevice(replace(ROOMY, max_context=12)), None)
+    loop = make_loop(replace(ROOMY, max_context=12))
     assert len(generate(loop, [[1] * 9], Sampling(100))[0, 0]) == 3
 
 
 @pytest.mark.parametrize("num_slots", [130, 1000])
 def test_a_watched_sample_reports_and_can_be_stopped(num_slots):
-    loop = Loop(CheckingDevice(replace(ROOMY, num_slots=num_slots, speculate=True)), None)
+    loop = make_loop(replace(ROOMY, num_slots=num_slots, speculate=True))
     sampling = Sampling(120, watched=True)
     loop.submit(make_requests([[0, 1]], sampling, n=6))
     finishes = {}
     while loop.busy:
-        for (_, sample), finish, tokens, _ in unpack(loop.step()):
+        for (_, sample), finish, tokens, *_ in unpack(loop.step()):
             assert tokens == expected_output([0, 1], 0, sample, sampling, 2)[: len(tokens)]
             assert sample not in finishes
             if finish != Finish.RUNNING:

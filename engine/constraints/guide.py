@@ -1,0 +1,39 @@
+"""What is settled about one sample's next tokens. It belongs to the sample, so it outlives a preemption."""
+
+from dataclasses import dataclass
+
+from llguidance import LLMatcher
+
+from batchgen.engine.request import Grammar
+
+
+@dataclass(slots=True)
+class Guide:
+    """Tokens that the caller gave."""
+
+    ahead: list[int]  # the next tokens, which a step takes as drafts that are always accepted
+
+
+@dataclass(slots=True)
+class GrammarGuide(Guide):
+    """Its matcher has consumed the answer so far, and `ahead`."""
+
+    grammar: Grammar
+    matcher: LLMatcher
+    thinking: bool
+    may_think: bool  # the next token, the first, may open the thinking
+
+    @classmethod
+    def start(cls, grammar: Grammar, matcher: LLMatcher) -> "GrammarGuide":
+        guide = cls([], grammar, matcher, grammar.thinking, grammar.thinking_start is not None and not grammar.thinking)
+        if not guide.thinking and not guide.may_think:
+            guide.jump()
+        return guide
+
+    def jump(self) -> None:
+        """Take the tokens that the grammar leaves no choice about."""
+        self.ahead = self.matcher.compute_ff_tokens()
+        if self.ahead:
+            self.matcher.consume_tokens(self.ahead)
+        if self.matcher.is_stopped():
+            self.ahead.append(self.grammar.end_tokens[0])
