@@ -61,9 +61,10 @@ def locate(url: str | os.PathLike[str]) -> Location:
     name, protocol = without_credentials(url), url.partition("://")[0]
     if _BUCKET_USER.search(url):
         raise UsageError(f"{name}: give the credentials in the environment or a profile, not in the URL.")
+    # Other runs change a bucket, so a remembered listing would be wrong. Not every file system takes this option.
+    options = {"use_listings_cache": False} if protocol in _EXTRAS else {}
     try:
-        # Other runs change the folder, so a remembered listing would be wrong.
-        fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        fs, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         hint = f"Install batchgen with its [{_EXTRAS[protocol]}] extra." if protocol in _EXTRAS else describe(error)
         raise UsageError(f"Cannot open {name}: a package is missing. {hint}") from None
