@@ -13,6 +13,7 @@ import pandas as pd
 from tests import standin
 
 SAMPLES = 2
+UNCACHED = {"use_listings_cache": False}  # with options, pandas reads a URL through fsspec, as batchgen does
 SLOW = {"batch": 4, "step_seconds": 0.05}  # knobs with which a run lasts until it is interrupted
 
 
@@ -95,9 +96,10 @@ class Job:
 
     def results(self):
         """By key, read as a user would. No key may come twice."""
-        if "://" not in str(self.output) and not self.output.exists():
+        local = "://" not in str(self.output)
+        if local and not self.output.exists():
             return {}
-        rows = pd.read_parquet(self.output).to_dict("records")
+        rows = pd.read_parquet(self.output, storage_options=None if local else UNCACHED).to_dict("records")
         results = {
             (row["source"], row["row"], row["sample"]): (
                 row["id"],

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -91,3 +93,14 @@ def test_pandas_reads_the_output_all_through_a_run(job):
         ended(process, 0)
     assert len(sizes) > 2
     job.complete_results()
+
+
+def test_a_folder_of_format_1_still_opens(tmp_path):
+    """Users have such folders, so once there is a release, a failure here is never fixed by changing the folder."""
+    job = Job(tmp_path, rows=3)
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True, copy_function=shutil.copy)
+    for path in job.input.iterdir():
+        os.utime(path, (time.time() - 3600,) * 2)
+    assert json.loads(job.command("status", job.output, "--json").stdout)["results"] == len(job.results()) == 8
+    job.resume("--retry-errors")
+    job.command("export", job.output, "all.jsonl")

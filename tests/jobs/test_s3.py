@@ -10,7 +10,7 @@ import pytest
 
 from batchgen.pipeline.output.folder import open_output
 from batchgen.pipeline.output.schema import result_schema
-from tests.jobs.launch import SLOW, Job, ended
+from tests.jobs.launch import SLOW, UNCACHED, Job, ended
 from tests.s3_server import ACCESS_KEY, SECRET_KEY, S3Server, failure
 
 
@@ -60,8 +60,9 @@ def test_s3_to_s3_with_a_kill_a_retry_and_an_export(server, bucket, job, tmp_pat
     status = job.command("status", job.output, "--json").stdout
     assert json.loads(status)["state"] == "finished"
     printed += status + job.command("export", job.output, f"{url}/all.parquet").stderr
-    assert list(pd.read_parquet(f"{url}/all.parquet")["prompt_token_ids"][::2].map(list)) == list(job.prompts.values())
-    written = printed + str(client.cat(client.find(f"{job.output}/_batchgen"))) + pd.read_parquet(job.output).to_csv()
+    exported = pd.read_parquet(f"{url}/all.parquet", storage_options=UNCACHED)
+    assert list(exported["prompt_token_ids"][::2].map(list)) == list(job.prompts.values())
+    written = printed + str(client.cat(client.find(f"{job.output}/_batchgen"))) + exported.to_csv()
     assert ACCESS_KEY not in written and SECRET_KEY not in written
 
 
@@ -120,6 +121,7 @@ def test_a_resume_fetches_only_the_key_columns(server, bucket):
     for name, value in [("source", "a"), ("sample", 0), ("finish_reason", "stop")]:
         table = table.append_column(name, pa.repeat(value, rows))
     with open_output(f"{url}/out", {}, []) as output:
+        assert pd.read_parquet(f"{url}/out", storage_options=UNCACHED).empty
         output.start_writing(result_schema(pa.schema([]))).add(table)
 
     server.exchanges.clear()
