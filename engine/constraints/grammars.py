@@ -36,7 +36,7 @@ class Grammars:
 
     def _load_tokenizer(self, end_tokens: tuple[int, ...]) -> LLTokenizer:
         try:
-            return LLTokenizer(self._read_tokenizer(), self._vocab_size, list(end_tokens), LLTokenizer.json_slices())
+            return LLTokenizer(self._read_tokenizer(), self._vocab_size, list(end_tokens))
         except ValueError as error:
             raise EngineError(f"this model's tokenizer cannot be used with a schema or a regex: {error}") from error
 

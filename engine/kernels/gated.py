@@ -25,32 +25,46 @@ def _activate(product, out, INNER: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + token.to(tl.int64) * INNER + columns, _gate(tl.reshape(pairs, (BLOCK, 2))), columns < INNER)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit
+def _corner(tile, tiles_m, TILES_N: tl.constexpr, BAND: tl.constexpr):
+    """Tiles go along bands of tokens, so that those in flight share their operands in the L2 cache."""
+    band_start, place = tile // (BAND * TILES_N) * BAND, tile % (BAND * TILES_N)
+    height = tl.minimum(tiles_m - band_start, BAND)
+    return band_start + place % height, place // height
+
+
+@triton.jit
+def _tile(x, weight, out, m, n, HIDDEN: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    product = tl.zeros((M, N), tl.float32)
+    for k in range(tl.cdiv(HIDDEN, K)):
+        product = tl.dot(x.load([m, k * K]), weight.load([n, k * K]).T, product)
+    out.store([m, n // 2], _gate(tl.reshape(product, (M, N // 2, 2))).to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["tiles_m"])
 def _gated_product(
-    x, weight, out, num_tokens,
-    HIDDEN: tl.constexpr, INNER: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BAND: tl.constexpr,
+    x, weight, out, half_weight, half_out, tiles_m, TILES_N: tl.constexpr, BAND: tl.constexpr,
+    HIDDEN: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """Applies the gate to each tile of the product while it is still in registers."""
-    tiles_m, tiles_n = tl.cdiv(num_tokens, BLOCK_M), tl.cdiv(2 * INNER, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
-        # Tiles go along bands of tokens, so that those in flight share their operands in the L2 cache.
-        band_start = tile // (BAND * tiles_n) * BAND
-        height = tl.minimum(tiles_m - band_start, BAND)
-        m = (band_start + tile % (BAND * tiles_n) % height) * BLOCK_M
-        n = tile % (BAND * tiles_n) // height * BLOCK_N
-        product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for k in range(tl.cdiv(HIDDEN, BLOCK_K)):
-            product = tl.dot(x.load([m, k * BLOCK_K]), weight.load([n, k * BLOCK_K]).T, product)
-        out.store([m, n // 2], _gate(tl.reshape(product, (BLOCK_M, BLOCK_N // 2, 2))).to(out.dtype))
+    program, programs, tiles = tl.program_id(0), tl.num_programs(0), tiles_m * TILES_N
+    # A last round that would leave half of the programs idle comes in half tiles instead.
+    halved = tl.where(2 * (tiles % programs) <= programs, tiles % programs, 0)
+    for tile in tl.range(program, tiles - halved, programs, flatten=True):
+        m, n = _corner(tile, tiles_m, TILES_N, BAND)
+        _tile(x, weight, out, m * M, n * N, HIDDEN, M, N, K)
+    if program < 2 * halved:
+        m, n = _corner(tiles - halved + program // 2, tiles_m, TILES_N, BAND)
+        _tile(x, half_weight, half_out, m * M, n * N + program % 2 * (N // 2), HIDDEN, M, N // 2, K)
 
 
 def fused_product(x: Tensor, weight: Tensor, out: Tensor, programs: int) -> None:
     m, n, k = TILE_TOKENS, TILE_WEIGHTS, TILE_DEPTH
-    tiles = [TensorDescriptor.from_tensor(*pair) for pair in ((x, [m, k]), (weight, [n, k]), (out, [m, n // 2]))]
+    blocks = (x, [m, k]), (weight, [n, k]), (out, [m, n // 2]), (weight, [n // 2, k]), (out, [m, n // 4])
     _gated_product[(programs,)](
-        *tiles, len(x), x.shape[1], out.shape[1], m, n, k, BAND_TILES, num_stages=4, num_warps=8
-    )
+        *(TensorDescriptor.from_tensor(*block) for block in blocks), triton.cdiv(len(x), m),
+        triton.cdiv(len(weight), n), BAND_TILES, x.shape[1], m, n, k, num_stages=4, num_warps=8,
+    )  # fmt: skip
 
 
 def gated_product(x: Tensor, weight: Tensor) -> Tensor:

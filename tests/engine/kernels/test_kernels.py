@@ -65,7 +65,7 @@ def test_rms_norm(width):
     assert_close(kernels.rms_norm(x, weight, 1e-5), twins.rms_norm(x, weight, 1e-5))
 
 
-@pytest.mark.parametrize("tokens", [8, 2200 if GPU else 200])
+@pytest.mark.parametrize("tokens", [8, *([600, 2200, 3500] if GPU else [])])
 def test_gated_product(tokens):
     x, weight = randn(tokens, 96), randn(2 * 1032, 96) / 8
     assert_close(kernels.gated_product(x, weight), twins.gated_product(x, weight))
@@ -76,7 +76,7 @@ def test_fused_gated_product():
     from batchgen.engine.kernels.gated import fused_product
 
     x, weight, out = randn(2200, 96), randn(2 * 136, 96) / 8, randn(2200, 136)
-    fused_product(x, weight, out, programs=5)
+    fused_product(x, weight, out, programs=5)  # 36 tiles, so the last is halved
     assert_close(out, twins.gated_product(x, weight))
 
 
