@@ -18,6 +18,7 @@ class Loop:
 
     def reset(self) -> None:
         """Drop all work, the cache and the counters."""
+        self.device.reset()
         self.scheduler = Scheduler(self.device.limits, self.grammars)
         self._in_flight: tuple[Ticket, Launched] | None = None
 

@@ -22,6 +22,7 @@ class EngineOptions:
     max_context: int | None = None  # the model's own by default
     kv_tokens: int | None = None  # sized from free memory by default
     speculate: bool = True
+    draft: str | None = None  # an EAGLE head, by Hugging Face name or folder
     random_weights: bool = False
 
 

@@ -16,9 +16,11 @@ from batchgen.engine.model.rope import rope_table
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.model.weights import Weights
 from batchgen.engine.request import EngineError, EngineInfo, EngineOptions
+from batchgen.engine.runner.costs import measure_costs
 from batchgen.engine.runner.runner import Runner, device_errors
 from batchgen.engine.runner.sizing import choose_limits, choose_num_slots
 from batchgen.engine.runner.warm_up import capture_graphs, warm_up
+from batchgen.engine.speculation.head import Head
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -28,7 +30,8 @@ def start_engine(options: EngineOptions) -> Loop:
     device = _choose_device(options.device)
     dtype = _choose_dtype(options.dtype, device, config)
     with device_errors():
-        runner = _start_runner(_load_decoder(options, config, device, dtype), options)
+        decoder = _load_decoder(options, config, device, dtype)
+        runner = start_runner(decoder, None, options)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     limits = runner.limits
     info = EngineInfo(name, str(dtype).removeprefix("torch."), limits.max_context, limits.num_slots)
@@ -79,13 +82,13 @@ def _load_decoder(options: EngineOptions, config: dict[str, Any], device: torch.
     return Decoder(shape, weights, rope, kernels)
 
 
-def _start_runner(decoder: Decoder, options: EngineOptions) -> Runner:
+def start_runner(decoder: Decoder, head: Head | None, options: EngineOptions) -> Runner:
     like = decoder.weights.norm
     attention = Attention(decoder.shape, like.device, like.dtype, decoder.kernels)
-    runner = Runner(decoder, attention, choose_limits(decoder, attention, options.speculate))
-    step_bytes = warm_up(runner) if like.is_cuda else 0
-    runner.limits = replace(runner.limits, num_slots=choose_num_slots(decoder, step_bytes, options.kv_tokens))
-    runner.buffers.allocate_slots(runner.limits.num_slots)
+    runner = Runner(decoder, attention, choose_limits(decoder, attention, options.speculate), head)
+    runner.allocate_slots(choose_num_slots(runner, warm_up(runner) if like.is_cuda else 0, options.kv_tokens))
     if like.is_cuda:
         capture_graphs(runner)
+    if options.speculate:
+        runner.limits = replace(runner.limits, costs=measure_costs(runner))
     return runner

@@ -19,6 +19,7 @@ Ints = NDArray[np.int32]
 RESERVED_ENTRIES = 2
 MAX_DRAFTS = 7
 MAX_MATCH = 8  # lookup compares this many of a row's last tokens with its earlier text
+NUM_MATCH_KINDS = 2 * (MAX_MATCH + 1)  # a match's length in the row's own text, or that much more in other outputs
 NOT_FINITE = -1  # sampled in place of a token when the logits hold NaN or infinity
 OWN_PART = -1
 FREE = -1  # in place of a given token or of a mask
@@ -57,6 +58,16 @@ class Draw(IntEnum):
     SURE = 5  # 1 if the drafts are given tokens, which are always accepted
 
 
+class DraftRow(IntEnum):
+    """Columns of `Drafting.rows`."""
+
+    ROW = 0
+    TABLE = 1
+    FIRST_PART = 2
+    NUM_PARTS = 3
+    NUM_DRAFTS = 4  # at least 1
+
+
 # A row's state on the device. Every field has four bytes, so that a row also reads as int32s.
 ROW_STATE = np.dtype(
     [("last", "i4"), ("seed_low", "u4"), ("seed_high", "u4"), ("top_k", "i4")]
@@ -64,6 +75,17 @@ ROW_STATE = np.dtype(
     + [(name, "i4") for name in ("prompt_length", "min_length", "num_biases", "num_edits")]
 )
 STATE_FIELD = {name: index for index, name in enumerate(ROW_STATE.names or ())}
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In units of one more token in a full step."""
+
+    step: float = 0  # an empty step
+    read: float = 0  # attending to one cached token
+    draft_step: float = 0  # an empty pass of the draft head
+    draft_token: float = 0
+    draft_share: float = 0  # of a row's reads, which a pass repeats
 
 
 @dataclass(frozen=True)
@@ -80,9 +102,18 @@ class Limits:
     parallel_items: int  # how many keep the device busy
     max_parts: int
     speculate: bool
-    has_head: bool  # else it can only embed
-    step_cost: float  # of an empty step, in computed tokens
-    read_cost: float  # of attending to one cached token, in computed tokens
+    has_head: bool  # an output head, without which it can only embed
+    draft_item_tokens: int = 0  # as item_tokens, if there is a draft head
+    costs: Costs = Costs()
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """The draft head's work before a step. Each pass gives each row one draft, through the same items."""
+
+    rows: Ints  # [rows, DraftRow]
+    items: Ints
+    passes: int
 
 
 @dataclass(frozen=True)
@@ -95,6 +126,8 @@ class Plan:
     items: Ints  # [items, Item] the longest first
     chunks: Ints  # [chunks, Item] long runs of one prompt's tokens, for which the runner has a faster kernel
     draws: Ints  # [draws, Draw]
+    drafting: Drafting | None
+    finished: Ints  # outputs that have ended, end to end, for lookup to draw on
 
 
 @dataclass(frozen=True)
@@ -114,7 +147,7 @@ class Extras:
 class Outcome:
     tokens: Ints  # [draws]
     hits: Ints  # [draws] how many of the row's draws, from its first, equal lookup's guesses
-    matches: Ints  # [draws] at a row's first draw: the length of the match behind its next guesses
+    matches: Ints  # [draws] at a row's first draw: the kind of match behind its next guesses
     logprobs: Logprobs | None = None  # [draws]
     pooled: NDArray[np.float32] | None = None  # [pooled draws, hidden]
 
@@ -131,6 +164,8 @@ class Device(Protocol):
     @property
     def min_chunk(self) -> int | None:
         """The least work, in tokens times positions, that should come as one of `Plan.chunks`; None for no chunks."""
+
+    def reset(self) -> None: ...
 
     def launch_forward(self, plan: Plan) -> None: ...
 

@@ -28,6 +28,9 @@ class Recorder:
     def min_chunk(self) -> int | None:
         return self.runner.min_chunk
 
+    def reset(self) -> None:
+        self.runner.reset()
+
     def launch_forward(self, plan: Plan) -> None:
         self.runner.launch_forward(plan)
 

@@ -84,12 +84,15 @@ def _kth_largest(logits, lane_peaks, peak, k, VOCAB: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit
-def _draw(logits, peak, scale, floor, rejected, first_key, second_key, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _draw(logits, ids, peak, scale, floor, rejected, first_key, second_key, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """The Gumbel draw among logits from `floor` up and above `rejected`."""
     best, best_block = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for block in range(0, VOCAB, BLOCK):
         x = _load(logits, block, VOCAB, BLOCK)
-        bits = _mix((block + tl.arange(0, BLOCK)).to(tl.uint32) + first_key, second_key)
+        tokens = block + tl.arange(0, BLOCK)
+        if ids is not None:
+            tokens = tl.load(ids + tokens, tokens < VOCAB)
+        bits = _mix(tokens.to(tl.uint32) + first_key, second_key)
         uniform = ((bits >> 1).to(tl.int32).to(tl.float32) + 0.5) * 2.0**-31
         # -log(1 - uniform). Small values win the draw, and there the series is exact where the logarithm is not.
         series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
@@ -101,7 +104,7 @@ def _draw(logits, peak, scale, floor, rejected, first_key, second_key, VOCAB: tl
 
 
 @triton.jit
-def _sample(all_logits, states, positions, out, STATE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _sample(all_logits, ids, states, positions, out, STATE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     draw = tl.program_id(0)
     logits, state = all_logits + draw.to(tl.int64) * VOCAB, states + draw * STATE
     lane_peaks, peak_block = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
@@ -129,7 +132,7 @@ def _sample(all_logits, states, positions, out, STATE: tl.constexpr, VOCAB: tl.c
         # inside it is the one that drawing from the nucleus alone would give.
         rejected, settled = -INF, 0
         while settled == 0:
-            token = _draw(logits, peak, scale, floor, rejected, first_key, second_key, VOCAB, BLOCK)
+            token = _draw(logits, ids, peak, scale, floor, rejected, first_key, second_key, VOCAB, BLOCK)
             rejected, settled = tl.load(logits + token).to(tl.float32), 1
             if (top_p < 1) & (rejected < peak):
                 total, likelier = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -138,12 +141,14 @@ def _sample(all_logits, states, positions, out, STATE: tl.constexpr, VOCAB: tl.c
                     weight = tl.where(x >= kth, tl.exp2((x - peak) * scale), 0)
                     total, likelier = total + weight, likelier + tl.where(x > rejected, weight, 0)
                 settled = (tl.sum(likelier) < top_p * tl.sum(total)).to(tl.int32)
+    if ids is not None:
+        token = tl.load(ids + token, token >= 0, NO_TOKEN)
     tl.store(out + draw, token)
 
 
-def sample(logits: Tensor, states: Tensor, positions: Tensor) -> Tensor:
+def sample(logits: Tensor, states: Tensor, positions: Tensor, ids: Tensor | None = None) -> Tensor:
     out = torch.empty_like(positions)
-    _sample[(len(logits),)](logits, states, positions, out, states.shape[1], logits.shape[1], 4096, num_warps=16)
+    _sample[(len(logits),)](logits, ids, states, positions, out, states.shape[1], logits.shape[1], 4096, num_warps=16)
     return out
 
 

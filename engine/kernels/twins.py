@@ -102,13 +102,14 @@ def _mix(x: Tensor, key: Tensor) -> Tensor:
     return x ^ (x >> 15) & 0x1FFFF
 
 
-def sample(logits: Tensor, states: Tensor, positions: Tensor) -> Tensor:
+def sample(logits: Tensor, states: Tensor, positions: Tensor, ids: Tensor | None = None) -> Tensor:
     """The token at each position, or NOT_FINITE. logits: [draws, vocabulary]; states: [draws, ROW_STATE] as int32.
 
     A draw is the largest of logit / temperature + Gumbel noise among the tokens that top-k, then top-p, then min-p
-    keep. Tokens that tie are kept or dropped together.
+    keep. Tokens that tie are kept or dropped together. If the logits cover only some tokens, `ids` names those.
     """
     peaks, tokens = logits.max(1)
+    vocabulary = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) if ids is None else ids
     for draw in states[:, 4].view(torch.float32).nonzero()[:, 0].tolist():
         _, seed_low, seed_high, top_k = states[draw, :4]
         temperature, top_p, min_p = states[draw, 4:7].view(torch.float32).tolist()
@@ -120,11 +121,10 @@ def sample(logits: Tensor, states: Tensor, positions: Tensor) -> Tensor:
             scaled[scaled < ordered[(ordered.softmax(0).cumsum(0)[:-1] < top_p).sum()]] = -math.inf
         scaled[scaled.exp() < min_p] = -math.inf
         first_key = _mix(positions[draw] ^ seed_low, seed_high)
-        vocabulary = torch.arange(len(scaled), dtype=torch.int32, device=logits.device)
         bits = _mix(vocabulary + first_key, _mix(seed_high + positions[draw], seed_low))
         uniform = (((bits >> 1) & 0x7FFFFFFF).float() + 0.5) * 2**-31
         tokens[draw] = (scaled - (-(-uniform).log1p()).log()).argmax()
-    return torch.where(peaks.isfinite(), tokens, NOT_FINITE).int()
+    return torch.where(peaks.isfinite(), vocabulary[tokens], NOT_FINITE)
 
 
 def look_up(rows: Tensor, starts: Tensor, lasts: Tensor, table: Tensor, slot_tokens: Tensor, guesses: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ class Buffers:
         self.table = ints(limits.table_size)
         self.states = ints(limits.max_rows + 1, ROW_STATE.itemsize // 4)
         self.guesses = ints(limits.max_rows + 1, MAX_DRAFTS + 1)
+        self.match_kinds = ints(limits.max_rows + 1)
         self.tokens = ints(max_tokens, len(Token))
         self.items = ints(max_tokens + limits.max_parts, len(Item))
         self.num_items = ints(1)

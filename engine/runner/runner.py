@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,11 @@ from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.model.decoder import Decoder
 from batchgen.engine.request import EngineError, Logprobs
 from batchgen.engine.runner.buffers import Buffers
+from batchgen.engine.runner.drafter import Drafter
 from batchgen.engine.runner.graphs import Graphs
+from batchgen.engine.runner.lookup import Lookup
 from batchgen.engine.runner.sampler import Sampler
+from batchgen.engine.speculation.head import Head
 from batchgen.engine.step import FREE, MAX_DRAFTS, Extras, Limits, Outcome, Plan, Token
 
 
@@ -32,16 +36,30 @@ def device_errors() -> Iterator[None]:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, attention: Attention, limits: Limits) -> None:
+    def __init__(self, decoder: Decoder, attention: Attention, limits: Limits, head: Head | None) -> None:
         self.decoder, self.attention, self.limits = decoder, attention, limits
         self.buffers = Buffers(decoder, limits)
         self._sampler = Sampler(decoder, self.buffers)
+        self._lookup = Lookup(self.buffers, decoder.kernels) if limits.speculate else None
+        self.drafter = Drafter(head, decoder, self.buffers, limits) if head else None
+        if self.drafter:
+            self.limits = replace(limits, draft_item_tokens=self.drafter.attention.item_tokens)
         self.forward_graphs, self.draw_graphs = Graphs(self.forward), Graphs(self.draw)
         self.profile: Any = None  # torch's, while a benchmark records
 
     @property
     def min_chunk(self) -> int | None:
         return self.attention.chunks.min_chunk
+
+    def allocate_slots(self, num_slots: int) -> None:
+        self.limits = replace(self.limits, num_slots=num_slots)
+        self.buffers.allocate_slots(num_slots)
+        if self.drafter:
+            self.drafter.allocate_slots(num_slots)
+
+    def reset(self) -> None:
+        if self._lookup:
+            self._lookup.corpus.clear()
 
     @device_errors()
     def launch_forward(self, plan: Plan) -> None:
@@ -52,6 +70,10 @@ class Runner:
             if writes.size:
                 indices, values = buffers.send(writes)
                 array[indices] = values
+        if self._lookup and len(plan.finished):
+            self._lookup.corpus.add(buffers.send(plan.finished))
+        if self.drafter and plan.drafting:
+            self.drafter.launch(plan.drafting)
         size = self.forward_graphs.padded(len(plan.tokens))
         buffers.fill(buffers.tokens, plan.tokens, size)
         buffers.fill(buffers.items, plan.items, len(plan.items))
@@ -81,14 +103,17 @@ class Runner:
         rows, offsets, starts, first_parts, num_parts, given = buffers.tokens[:size].T.contiguous()
         positions = buffers.states[:, 0].index_select(0, rows) + offsets
         slots = buffers.table.index_select(0, starts + positions)
-        if self.limits.speculate:
+        if self._lookup:
             given = torch.where(given == FREE, buffers.guesses[rows, (offsets - 1).clamp(0, MAX_DRAFTS)], given)
         ids = torch.where(offsets > 0, given, buffers.slot_tokens.index_select(0, slots))
         buffers.slot_tokens[slots] = ids  # penalties count the drafts before a draw
         shared = buffers.table, buffers.items, buffers.num_items, buffers.parts, buffers.log_sums
         batch = Batch(positions, slots, first_parts, num_parts, *shared)
         attend = partial(self.attention, batch, chunks or [])
-        self.decoder.forward(ids, buffers.stream[:size], buffers.cache, batch, attend)
+        taps = self.drafter.head.taps if self.drafter else ()
+        tapped = self.decoder.forward(ids, buffers.stream[:size], buffers.cache, batch, attend, taps)
+        if self.drafter:
+            self.drafter.follow(ids, starts, batch, tapped)
 
     def draw(self, size: int, extras: Extras | None = None) -> dict[str, Tensor]:
         """Sample every position, and keep a row's samples for as long as they equal its drafts.
@@ -105,18 +130,13 @@ class Runner:
         buffers.slot_tokens[buffers.table.index_select(0, starts + positions)] = sampled.clamp(min=0)
         first_draws = torch.arange(size, device=rows.device) - offsets
         hits = num_drafts
-        if self.limits.speculate:
-            ahead = torch.arange(MAX_DRAFTS + 1, device=rows.device)
-            row_samples = sampled[(first_draws[:, None] + ahead).clamp(max=size - 1)]  # [draws, MAX_DRAFTS + 1]
-            equal = (row_samples == buffers.guesses.index_select(0, rows)) & (ahead <= num_drafts[:, None])
-            hits = torch.where(sure > 0, num_drafts, torch.where(equal, MAX_DRAFTS + 1, ahead).amin(1).int())
+        if self._lookup:
+            hits = torch.where(sure > 0, num_drafts, self._lookup.count_hits(sampled, first_draws, rows, num_drafts))
         lasts = (states[:, 0] + torch.minimum(hits, num_drafts) + 1) * (rows > 0)
         buffers.states[:, 0][rows] = lasts
         buffers.outcome[:size, 0], buffers.outcome[:size, 1] = sampled, hits
-        if self.limits.speculate:
-            buffers.outcome[:size, 2] = self.decoder.kernels.look_up(
-                rows * (offsets + sure == 0), starts, lasts, buffers.table, buffers.slot_tokens, buffers.guesses
-            )
+        if self._lookup:
+            buffers.outcome[:size, 2] = self._lookup.guess(rows * (offsets + sure == 0), starts, lasts)
         further = dict(zip(Logprobs._fields, logprobs, strict=False))
         if extras and extras.pool_weights.any():
             weighted = final * buffers.send(extras.pool_weights)[:, None]

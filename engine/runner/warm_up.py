@@ -25,6 +25,8 @@ def warm_up(runner: Runner) -> int:
     def plain(size: int) -> None:
         runner.forward(size)
         runner.draw(size)
+        if runner.drafter:
+            runner.drafter.draft(min(size, limits.max_rows))
 
     with compile_cache():
         plain(smallest)
@@ -38,6 +40,8 @@ def capture_graphs(runner: Runner) -> None:
     sizes, pool = graph_sizes(runner.limits.full_sizes[-1]), torch.cuda.graph_pool_handle()
     runner.forward_graphs.capture(sizes, pool)
     runner.draw_graphs.capture(sizes, pool)
+    if runner.drafter:
+        runner.drafter.graphs.capture(graph_sizes(runner.limits.max_rows), pool)
 
 
 def _memory_of(run: Callable[[], object]) -> int:

@@ -14,6 +14,7 @@ from batchgen.engine.scheduler.running import Running
 from batchgen.engine.step import NOT_FINITE, Limits, Outcome
 
 REPORT_EVERY = 16  # outputs of a watched sample
+PROMPT_LEAD = 4  # tokens before an output, by which lookup finds how answers begin
 NOT_FINITE_ERROR = "the model's output was NaN or infinite; check its weights, or try --dtype bfloat16 or float32"
 
 Endings = dict[int, Finish | str]  # by row: how it ends, or its error
@@ -114,6 +115,8 @@ class Collector:
                 self._outbox.fail(sample.request_id, sample.number, ending)
             else:
                 self._outbox.add(sample, ending, running.outputs_of(row), running.logprobs_of(row))
+                if self._limits.speculate and not sample.guide:
+                    self._planner.finished.append(running.outputs_of(row, lead=PROMPT_LEAD))
                 if sample.sampling.cache_output:
                     to_cache.append(row)
             stopped.append(ending == Finish.STOP)

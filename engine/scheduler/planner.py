@@ -1,5 +1,7 @@
 """Decides what a step computes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from batchgen.engine.request import Counters
@@ -12,8 +14,9 @@ from batchgen.engine.scheduler.radix import Node
 from batchgen.engine.scheduler.ragged import Longs, expand, pack, starts_of
 from batchgen.engine.scheduler.rows import Guided, Ticket
 from batchgen.engine.scheduler.running import Running
+from batchgen.engine.scheduler.slots import NO_SLOTS
 from batchgen.engine.speculation.policy import DraftPolicy
-from batchgen.engine.step import FREE, ROW_STATE, Limits, Plan, Token
+from batchgen.engine.step import FREE, ROW_STATE, Drafting, Ints, Item, Limits, Plan, Token
 
 
 class Planner:
@@ -26,18 +29,26 @@ class Planner:
         self._counters = counters
         self.forecast = Forecast(limits.num_slots, limits.max_context)
         self.drafts = DraftPolicy(limits)
+        self.finished: list[Ints] = []  # outputs that lookup has yet to be told of
 
     def plan(self, paced: bool, min_chunk: int | None) -> tuple[Plan, Ticket] | None:
         """`paced`: the queue holds all the work that has come, so a step's size can be chosen for it."""
         preemptions, sizes = self._counters.preemptions, self._limits.full_sizes
-        decoded = self._plan_decode()
+        decoded, passes = self._plan_decode()
         num_decoded = int(decoded.sum())
         size = choose_step_size(self._running.rows, self._queue, num_decoded, sizes) if paced else sizes[-1]
         fed = self._plan_prefill(size - num_decoded, sizes[-1] - num_decoded, self._counters.preemptions == preemptions)
-        return self._assemble(decoded, fed, min_chunk) if fed or num_decoded else None
+        return (
+            self._assemble(decoded, fed, self._plan_drafting(decoded, passes), min_chunk)
+            if fed or num_decoded
+            else None
+        )
 
-    def _plan_decode(self) -> Longs:
-        """How many tokens each row decodes, drafts included. Gives them slots, preempting rows if it must."""
+    def _plan_decode(self) -> tuple[Longs, int]:
+        """How many tokens each row decodes, drafts included, and the draft head's passes.
+
+        Gives the rows their slots, preempting some if it must.
+        """
         while True:
             rows = self._running.rows
             longest = rows.length + rows.pending  # if every draft in flight is accepted
@@ -47,7 +58,7 @@ class Planner:
             self._running.preempt_newest(self._queue)
             self._counters.preemptions += 1
         room = max(min(self._limits.full_sizes[-1], self._tree.num_available) - int(num_tokens.sum()), 0)
-        most = rows.max_length - longest - 1
+        most, passes = rows.max_length - longest - 1, 0
         if len(at := np.flatnonzero((num_tokens > 0) & (rows.guided == Guided.ACTIVE))):
             forced = np.minimum(self._guidance.count_ahead(at), most[at])
             forced = np.minimum(forced, np.maximum(room - starts_of(forced), 0))
@@ -56,12 +67,27 @@ class Planner:
         if self._limits.speculate:
             at = np.flatnonzero((num_tokens > 0) & (rows.guided == Guided.NO))
             private = rows.length - np.maximum(rows.shared, np.roll(rows.shared, -1))
-            drafts = np.minimum(self.drafts.choose(rows.match[at], private[at]), most[at])
+            drafts, passes = self.drafts.choose(rows.match[at], private[at])
+            drafts = np.minimum(drafts, most[at])
             while drafts.sum() > room:
                 drafts = np.maximum(drafts - 1, 0)
             num_tokens[at] += drafts
+            passes = min(passes, int(drafts.max(initial=0)))
         self._running.grow(np.maximum(longest + num_tokens - rows.allocated, 0))
-        return num_tokens
+        return num_tokens, passes
+
+    def _plan_drafting(self, decoded: Longs, passes: int) -> Drafting | None:
+        if not passes:
+            return None
+        at = np.flatnonzero((decoded > 1) & (self._running.rows.guided == Guided.NO))
+        rows, limits = self._running.rows.select(at), replace(self._limits, item_tokens=self._limits.draft_item_tokens)
+        counts, first = np.minimum(decoded[at] - 1, passes), rows.length - 1 + (rows.pending > 0)
+        queries = Queries(np.ones_like(at), rows.table, first, rows.length - 1 + rows.pending + counts, rows.shared)
+        work = plan_attention(queries, limits, None)
+        # The head pairs each token with the state before it, so it has no keys at position 0.
+        work.items[:, Item.START] = np.maximum(work.items[:, Item.START], 1)
+        first_parts = len(at) + starts_of(work.num_parts)
+        return Drafting(pack(rows.row, rows.table, first_parts, work.num_parts, counts), work.items, passes)
 
     def _plan_prefill(self, budget: int, draws_left: int, admit: bool) -> dict[int, int]:
         """Fill the step with prompt tokens. Returns how many each row is fed, by its index.
@@ -99,7 +125,9 @@ class Planner:
             budget, draws_left, fresh = budget - unfed, draws_left - 1, leaf
         return fed
 
-    def _assemble(self, decoded: Longs, fed: dict[int, int], min_chunk: int | None) -> tuple[Plan, Ticket]:
+    def _assemble(
+        self, decoded: Longs, fed: dict[int, int], drafting: Drafting | None, min_chunk: int | None
+    ) -> tuple[Plan, Ticket]:
         running = self._running
         new_rows = np.array([row.row for row in running.new_rows], np.int32)
         new_states = np.array(running.new_states, ROW_STATE)
@@ -141,4 +169,5 @@ class Planner:
         writes = running.table.take_writes(), running.tokens.take_writes()
         at = np.flatnonzero(num_draws)
         ticket = Ticket(rows.serial[at], starts_of(num_draws[at]), num_draws[at], match[at])
-        return Plan(new_rows, new_states, *writes, tokens, work.items, work.chunks, draws), ticket
+        finished, self.finished = np.concatenate([NO_SLOTS, *self.finished]), []
+        return Plan(new_rows, new_states, *writes, tokens, work.items, work.chunks, draws, drafting, finished), ticket

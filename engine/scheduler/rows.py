@@ -119,7 +119,7 @@ class Rows:
     logprobs: Longs  # 0 for none, else one more than the likeliest tokens wanted
     pooling: Longs  # into POOLINGS
     pending: Longs  # the most tokens that uncollected steps can add
-    match: Longs  # the length of lookup's latest match
+    match: Longs  # the kind of lookup's latest match
 
     @classmethod
     def of(cls, rows: list[Row]) -> "Rows":

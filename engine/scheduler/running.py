@@ -36,8 +36,9 @@ class Running:
         start = self.rows.table[index]
         return self.table.values[start : start + self.rows.allocated[index]]
 
-    def outputs_of(self, index: int) -> Ints:
-        return self.tokens.values[self.slots_of(index)[self.rows.prompt_length[index] : self.rows.length[index]]]
+    def outputs_of(self, index: int, lead: int = 0) -> Ints:
+        start = max(self.rows.prompt_length[index] - lead, 0)
+        return self.tokens.values[self.slots_of(index)[start : self.rows.length[index]]]
 
     def logprobs_of(self, index: int) -> Logprobs | None:
         sample = self.sample_at(index)

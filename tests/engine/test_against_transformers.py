@@ -14,7 +14,7 @@ from transformers.generation import MinPLogitsWarper, TemperatureLogitsWarper, T
 from batchgen.engine.request import EngineError, EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from tests.engine.drive import SMOL, generate, nested_prompts
-from tests.engine.tiny import save_tiny_model, squeeze, start
+from tests.engine.tiny import FREE_DRAFTS, save_tiny_model, squeeze, start
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"rope_theta": 1e4, "original_max_position_embeddings": 128}
@@ -34,6 +34,7 @@ def greedy(model, prompt, count):
 
 def check_under_pressure(loop, prompts, expected, num_slots):
     """The same tokens however the job is cut up."""
+    squeeze(loop, costs=FREE_DRAFTS)
     roomy, sampling = loop.device.limits, Sampling(len(expected[0]))
     expected = {(i, sample): output for i, output in enumerate(expected) for sample in range(2)}
     assert generate(loop, prompts, sampling, n=2) == expected
@@ -53,8 +54,6 @@ def test_greedy_output_on_tiny_models(tmp_path, name, speculate):
     model = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
     prompts = nested_prompts(np.random.default_rng(0), 96)
     loop = start(tmp_path, speculate=speculate, kv_tokens=4000)
-    # On so small a model drafts would seldom pay.
-    squeeze(loop, step_cost=1e6)
     check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
 
 
@@ -63,7 +62,6 @@ def test_greedy_output_on_the_gpu(tmp_path):
     model = save_tiny_model(tmp_path, MODELS["qwen3"][0], **MODELS["qwen3"][1])
     prompts = nested_prompts(np.random.default_rng(0), 96)
     loop = start(tmp_path, "cuda", kv_tokens=4000)
-    squeeze(loop, step_cost=1e6)
     check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
 
 
@@ -85,7 +83,7 @@ def test_greedy_output_on_real_weights(smol_reference, speculate):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    return save_tiny_model(folder), start(folder, kv_tokens=20_000)
+    return save_tiny_model(folder), start(folder, kv_tokens=20_000), folder
 
 
 @pytest.mark.parametrize(
@@ -94,7 +92,7 @@ def tiny(tmp_path_factory):
     ids=str,
 )
 def test_samples_fit_the_reference_distribution(tiny, settings):
-    model, loop = tiny
+    model, loop, _ = tiny
     prompt, count = [5, 9, 33], 3000
     scores = TemperatureLogitsWarper(1.3)(None, model(torch.tensor([prompt])).logits[:, -1].detach())
     for name, warper in (("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper), ("min_p", MinPLogitsWarper)):
@@ -107,21 +105,21 @@ def test_samples_fit_the_reference_distribution(tiny, settings):
 
 
 def test_a_seed_gives_the_same_samples_whatever_else_runs(tiny):
-    _, loop = tiny
+    _, loop, folder = tiny
     prompts, sampling = nested_prompts(np.random.default_rng(1), 96), Sampling(25, temperature=0.4, top_p=0.9)
-    squeeze(loop, speculate=True, step_cost=1e6)
+    squeeze(loop, costs=FREE_DRAFTS)
     together = generate(loop, prompts, sampling, n=8)
     assert loop.counters.accepted_tokens > 0
     assert len({tuple(together[4, sample]) for sample in range(8)}) == 8
-    squeeze(loop, speculate=False)
+    loop = start(folder, speculate=False)
     alone = generate(loop, prompts[4:5], sampling, n=3, seeds=[4])
     assert [alone[0, sample] for sample in range(3)] == [together[4, sample] for sample in range(3)]
     assert generate(loop, prompts[4:5], sampling, seeds=[5])[0, 0] != alone[0, 0]
 
 
 def test_a_stop_token_ends_the_output_even_within_an_accepted_draft(tiny):
-    model, loop = tiny
-    squeeze(loop, speculate=True, step_cost=1e9)
+    model, loop, _ = tiny
+    squeeze(loop, costs=FREE_DRAFTS)
     prompt = [7, 8, 9]
     free = greedy(model, prompt, 60)
     for stop in set(free):

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from batchgen.engine.request import Finish, Grammar, Sampling
 from tests.engine.drive import SMOL, generate, results_of
-from tests.engine.tiny import save_tiny_model, squeeze, start
+from tests.engine.tiny import FREE_DRAFTS, save_tiny_model, squeeze, start
 
 llguidance = pytest.importorskip("llguidance")
 END, OPEN, CLOSE = 2, 5, 6
@@ -63,7 +63,7 @@ def test_output_equals_masked_decoding_in_fewer_steps_and_survives_preemption(lo
     for tokens in expected.values():
         jsonschema.validate(json.loads(tokenizer.decode(tokens[:-1])), SCHEMA)
 
-    squeeze(loop, num_slots=70, full_sizes=(8,), max_rows=7, step_cost=1e6)
+    squeeze(loop, num_slots=70, full_sizes=(8,), max_rows=7, costs=FREE_DRAFTS)
     loop.scheduler.planner.forecast.reserve = lambda *_: True
     outputs = generate(loop, [*PROMPTS, [7, 7, 7]], [under(JSON, logprobs=1)] * 6 + [Sampling(30)])
     assert len(outputs.pop((6, 0))) == 30 and outputs == expected and loop.counters.preemptions > 0

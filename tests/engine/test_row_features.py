@@ -10,7 +10,7 @@ import torch
 from batchgen.engine.request import EngineError, Sampling
 from batchgen.engine.start import load_weights
 from tests.engine.drive import generate, nested_prompts, results_of
-from tests.engine.tiny import save_tiny_model, squeeze, start
+from tests.engine.tiny import FREE_DRAFTS, save_tiny_model, squeeze, start
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPTS = nested_prompts(np.random.default_rng(2), 600)
@@ -23,7 +23,7 @@ def loaded(tmp_path_factory):
         save_tiny_model(folder, "qwen3", vocab_size=600).requires_grad_(False),
         start(folder, DEVICE, kv_tokens=9000),
     )
-    return model, loop, replace(loop.device.limits, step_cost=1e6)
+    return model, loop, replace(loop.device.limits, costs=FREE_DRAFTS)
 
 
 @pytest.fixture(params=["roomy", "tiny steps", "preempting"])

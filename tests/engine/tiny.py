@@ -7,7 +7,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from batchgen.engine.request import EngineOptions
 from batchgen.engine.start import start_engine
+from batchgen.engine.step import Costs
 
+FREE_DRAFTS = Costs(step=1e6)  # so that a test drafts whatever this machine's timings say
 SIZES = {
     "vocab_size": 96,
     "hidden_size": 64,

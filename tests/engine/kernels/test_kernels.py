@@ -146,7 +146,8 @@ def test_sample(vocab):
     logits = 2 * randn(len(states), vocab)
     logits[:, 10:20] = -math.inf
     logits[0, 3], logits[1, 99], logits[2] = math.nan, math.inf, -math.inf
-    arguments = logits, ints(states[:, None].view(np.int32)), ints(range(len(states)))
+    ids = ints(torch.randperm(500)[:vocab]) if vocab == 100 else None
+    arguments = logits, ints(states[:, None].view(np.int32)), ints(range(len(states))), ids
     actual = kernels.sample(*arguments)
     assert actual[:3].tolist() == [NOT_FINITE] * 3
     assert actual.tolist() == twins.sample(*arguments).tolist()

@@ -32,6 +32,9 @@ class CheckingDevice:
         self.step_sizes = []
         self.rng = random.Random(0)
 
+    def reset(self):
+        pass
+
     def launch_forward(self, plan):
         for row, state in zip(plan.new_rows.tolist(), plan.new_states, strict=True):
             assert 1 <= row <= self.limits.max_rows

@@ -11,7 +11,7 @@ from batchgen.engine.loop import Loop
 from batchgen.engine.request import Finish, Sampling
 from batchgen.engine.scheduler import items
 from batchgen.engine.scheduler.states import SAMPLE_STRIDE
-from batchgen.engine.step import Limits
+from batchgen.engine.step import Costs, Limits
 from tests.engine.drive import generate, make_requests, unpack
 from tests.engine.scheduler.checking_device import CheckingDevice, fingerprint, next_token
 
@@ -27,8 +27,7 @@ ROOMY = Limits(
     max_parts=1024,
     speculate=False,
     has_head=True,
-    step_cost=100,
-    read_cost=0.1,
+    costs=Costs(step=100, read=0.1),
 )
 
 

@@ -1,0 +1,37 @@
+"""Measures what the draft policy weighs, on steps of padding."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from batchgen.engine.runner.runner import Runner
+from batchgen.engine.step import Costs
+
+
+def measure_costs(runner: Runner) -> Costs:
+    table, shape = runner.buffers.table, runner.decoder.shape
+    few, many, repeats = (8, 2048, 2) if table.is_cuda else (1, 32, 1)
+
+    def seconds(run: Callable[[], object]) -> float:
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            run()
+            if table.is_cuda:
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    def line(run: Callable[[int], object]) -> tuple[float, float]:
+        """The seconds of an empty step, and of each token."""
+        short, long = seconds(lambda: run(few)), seconds(lambda: run(many))
+        return short, max(long - short, long / 20) / (many - few)
+
+    step, token = line(lambda size: (runner.forward_graphs.run(size), runner.draw_graphs.run(size)))
+    read = seconds(table.max) / table.nbytes * shape.kv_size * runner.buffers.stream.itemsize
+    if not (drafter := runner.drafter):
+        return Costs(step / token, read / token)
+    draft_step, draft_token = line(lambda size: (drafter.rewind(), drafter.graphs.run(size)))  # type: ignore[func-returns-value]
+    share = drafter.head.shape.kv_size / shape.kv_size
+    return Costs(step / token, read / token, draft_step / token, draft_token / token, share)
