@@ -114,7 +114,8 @@ def model_options() -> list[click.Parameter]:
             "--max-context", type=click.IntRange(min=2), help="Prompt and output together.  [default: the model's]"
         ),
         _option("--kv-tokens", type=count, help="The size of the KV memory.  [default: what is free]"),
-        _option("--speculate", type=click.Choice(["auto", "off"]), help="Draft tokens by lookup where it pays."),
+        _option("--speculate", type=click.Choice(["auto", "off"]), help="Draft tokens where it pays."),
+        _option("--draft", type=_Text(), metavar="MODEL", help="An EAGLE head for the model: a Hub name or a folder."),
         _option("--random-weights", is_flag=True, help="Load no weights, for timing a model's shape."),
     ]
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import pkgutil
 import tempfile
 import time
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,9 +18,12 @@ from batchgen.jobs.plan import Plan, make_plan
 from batchgen.jobs.progress import Console
 from batchgen.jobs.signals import Stop
 from batchgen.jobs.worker import StartEngine
-from batchgen.pipeline.errors import BatchgenError
+from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.input.files import find_inputs
 from batchgen.pipeline.locations import locate
+
+if TYPE_CHECKING:
+    from batchgen.engine.loop import Loop
 
 _HEADINGS = {
     "job_seconds": "job s",
@@ -37,39 +41,68 @@ _HEADINGS = {
 }
 
 
-def bench(options: Options, as_json: bool, start: StartEngine | None, stop: Stop, started: float) -> None:
+@dataclass(frozen=True)
+class Report:
+    """What to measure besides the job seconds, and how to print it."""
+
+    as_json: bool = False
+    profile: bool = False
+    latency: tuple[int, int] | None = None  # batch, length
+    check_logits: bool = False
+
+
+def bench(options: Options, report: Report, start: StartEngine | None, stop: Stop, started: float) -> None:
+    if report.check_logits and options.random_weights:
+        raise UsageError("--check-logits needs real weights, for transformers to load too.")
     plan = make_plan(options)
     for file in options.inputs:
         find_inputs([file])  # a misspelt name should not cost a model's load
+    say = (lambda _: None) if report.as_json else click.echo
+    files: list[dict[str, Any]] = []
     with contextlib.closing(EngineProcess(plan.engine, start)) as engine:
         info = _start_up(plan, engine)
-        startup = time.monotonic() - started
-        if not as_json:
-            click.echo(f"{plan.model.name} on {info.device}, {info.dtype}, KV memory for {info.kv_tokens:,} tokens")
-            click.echo(f"start-up {startup:.2f} s")
-            click.echo(_line("file", list(_HEADINGS.values())))
-        files = []
+        whole = {
+            "model": plan.model.name,
+            **asdict(info),
+            "startup_seconds": time.monotonic() - started,
+            "files": files,
+        }
+        say(f"{plan.model.name} on {info.device}, {info.dtype}, KV memory for {info.kv_tokens:,} tokens")
+        say(f"start-up {whole['startup_seconds']:.2f} s")
         for file in options.inputs:
-            files.append(time_file(plan, file, engine, stop))
-            if not as_json:
-                click.echo(_line(files[-1]["file"].rpartition("/")[2], [files[-1][key] for key in _HEADINGS]))
-    if as_json:
-        click.echo(json.dumps({"model": plan.model.name, **asdict(info), "startup_seconds": startup, "files": files}))
+            if not files:
+                say(_line("file", list(_HEADINGS.values())))
+            files.append(figures := time_file(plan, file, engine, stop, report.profile))
+            say(_line(figures["file"].rpartition("/")[2], [figures[key] for key in _HEADINGS]))
+            if report.profile:
+                say(_in_words(figures["split"]))
+        if report.latency:
+            whole["latency"] = measured = engine.call(_diagnose, "latency:measure_latency", *report.latency)
+            say(_in_words(measured))
+        if report.check_logits:
+            whole["logits"] = measured = engine.call(_diagnose, "logits:check_logits", plan.engine)
+            say(_in_words(measured))
+    if report.as_json:
+        click.echo(json.dumps(whole))
     if failed := [figures["file"] for figures in files if figures["errors"] == figures["results"]]:
         raise BatchgenError(f"No row of {', '.join(failed)} succeeded.")
 
 
-def time_file(plan: Plan, file: str, engine: EngineProcess, stop: Stop) -> dict[str, Any]:
+def time_file(plan: Plan, file: str, engine: EngineProcess, stop: Stop, profile: bool = False) -> dict[str, Any]:
     """Job seconds run from opening the input, with the cache empty, until the last result is in Parquet."""
     engine.reset()
+    if profile:
+        engine.call(_diagnose, "profile:start_profile")
     console = Console(quiet=True)
     with tempfile.TemporaryDirectory(prefix="batchgen-bench-") as output:
         plan = replace(plan, options=replace(plan.options, inputs=(file,), output=output))
-        begun = time.monotonic()
+        begun, begun_ns = time.monotonic(), time.time_ns()
         summary = run_job(plan, engine, console, stop)
         seconds = time.monotonic() - begun
     if summary.stopped:
         raise stop.error()
+    bounds = begun_ns, begun_ns + int(seconds * 1e9)
+    split = {"split": engine.call(_diagnose, "profile:split_seconds", *bounds)} if profile else {}
     for line in summary.errors.lines(3):
         console.warn(line)
     first, last = (moment and moment - begun for moment in summary.submitted)
@@ -82,6 +115,7 @@ def time_file(plan: Plan, file: str, engine: EngineProcess, stop: Stop) -> dict[
         "results": summary.totals.results,
         "errors": summary.totals.errors,
         **asdict(summary.counters),
+        **split,
     }
 
 
@@ -96,3 +130,12 @@ def _start_up(plan: Plan, engine: EngineProcess) -> EngineInfo:
 def _line(name: str, cells: list[Any]) -> str:
     texts = [f"{c:.3f}" if isinstance(c, float) else f"{c:,}" if isinstance(c, int) else c or "-" for c in cells]
     return f"{name:<18}" + "".join(f"{text:>11}" for text in texts)
+
+
+def _in_words(figures: dict[str, float]) -> str:
+    return "  " + ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in figures.items())
+
+
+def _diagnose(loop: "Loop", name: str, *arguments: Any) -> Any:
+    """Runs in the engine's process. The function comes by name, since its module imports torch."""
+    return pkgutil.resolve_name(f"batchgen.engine.diagnostics.{name}")(loop, *arguments)

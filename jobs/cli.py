@@ -66,17 +66,35 @@ def run(context: click.Context, dry_run: bool, **values: Any) -> None:
 
 
 @batchgen.command(params=model_options())
-@click.argument("inputs", metavar="FILE...", nargs=-1, required=True)
+@click.argument("inputs", metavar="[FILE]...", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, envvar="BATCHGEN_JSON", help="Print one JSON object.")
+@click.option(
+    "--profile", is_flag=True, envvar="BATCHGEN_PROFILE", help="Split each job's seconds by kind of GPU work."
+)
+@click.option(
+    "--latency",
+    type=(click.IntRange(min=1), click.IntRange(min=1)),
+    metavar="BATCH LENGTH",
+    envvar="BATCHGEN_LATENCY",
+    help="Time one prefill and one decode step.",
+)
+@click.option("--check-logits", is_flag=True, envvar="BATCHGEN_CHECK_LOGITS", help="Compare with transformers.")
 @click.pass_context
-def bench(context: click.Context, as_json: bool, **values: Any) -> None:
+def bench(
+    context: click.Context,
+    as_json: bool,
+    profile: bool,
+    latency: tuple[int, int] | None,
+    check_logits: bool,
+    **values: Any,
+) -> None:
     """Time each FILE as a job of its own, loading the model once. The results are thrown away."""
     options, launch, stop = to_options(context, values), context.obj, Stop()
 
     def job() -> None:
-        from batchgen.jobs.bench import bench
+        from batchgen.jobs.bench import Report, bench
 
-        bench(options, as_json, launch.start_engine, stop, launch.started)
+        bench(options, Report(as_json, profile, latency, check_logits), launch.start_engine, stop, launch.started)
 
     run_until_stopped(job, stop)
 

@@ -46,6 +46,7 @@ class Options:
     max_context: int | None = None
     kv_tokens: int | None = None
     speculate: str = "auto"
+    draft: str | None = None
     random_weights: bool = False
 
     origins: Mapping[str, str] = field(default_factory=dict)  # where each option that was given came from

@@ -1,5 +1,6 @@
 """Combines the options with the model's own settings, and refuses what cannot work, before anything is written."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,9 @@ class Plan:
             dtype=options.dtype,
             max_context=options.max_context,
             kv_tokens=options.kv_tokens,
-            # A random model repeats itself, so drafts would fake a gain.
-            speculate=options.speculate == "auto" and not options.random_weights,
+            # A random model repeats itself, so drafts would fake a gain. It drafts only when told to.
+            speculate=options.speculate == "auto" and (not options.random_weights or "speculate" in options.origins),
+            draft=options.draft and os.path.expanduser(options.draft),
             random_weights=options.random_weights,
         )
 
