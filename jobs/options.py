@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop")
@@ -13,15 +14,20 @@ class Options:
 
     inputs: tuple[str, ...]
     output: str | None = None
+    task: str = "generate"  # or score, embed
     model: str = DEFAULT_MODEL
     revision: str | None = None
 
     prompt_column: str | None = None
     settings_from: tuple[str, ...] = ()
+    template: str | None = None  # the text itself, like `system`; only the command line reads @FILE
+    system: str | None = None
     raw: bool = False
+    thinking: str | None = None  # on or off
     on_too_long: str = "error"
 
     max_tokens: int | None = None
+    min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -29,6 +35,14 @@ class Options:
     n: int | None = None
     seed: int = 0
     stop: tuple[str, ...] | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logprobs: int | None = None
+
+    json_schema: Mapping[str, Any] | str | None = None  # the schema or its JSON text; only the command line reads FILE
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
 
     keep: tuple[str, ...] = ()
     token_ids: bool = False
