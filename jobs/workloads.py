@@ -15,6 +15,7 @@ import argparse
 import csv
 import json
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,31 @@ def classify(rng: Generator, scale: int) -> Iterator[Row]:
         yield token_row(instruction + tokens(rng, length(rng, 60)), 1)
 
 
+def overflow(rng: Generator, scale: int) -> Iterator[Row]:
+    """About 2,000 tokens out for each of 400 rows, which is twice what an H100 holds for an 8B model."""
+    for _ in range(400 * scale):
+        yield token_row(tokens(rng, length(rng, 250)), length(rng, 2000, 0.2), temperature=0.7)
+
+
+def generous(rng: Generator, scale: int) -> Iterator[Row]:
+    """The rows of `overflow` with ten times their `max_tokens`. A biased stop token ends each where it ended there."""
+    for row in overflow(rng, scale):
+        used = row["settings"]["max_tokens"]
+        ending = {"min_tokens": used - 1, "stop_token_ids": [7], "logit_bias": {"7": 100}}
+        yield token_row(row["prompt_token_ids"], 10 * used, temperature=0.7, **ending)
+
+
+def long(rng: Generator, scale: int) -> Iterator[Row]:
+    """32,000 tokens in and 200 out."""
+    for _ in range(12 * scale):
+        yield token_row(tokens(rng, 32_000), 200)
+
+
+def eight(rng: Generator, scale: int) -> Iterator[Row]:
+    """A job of eight rows like those of `chat`."""
+    return islice(chat(rng, scale), 8)
+
+
 def read_jsonl(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
@@ -129,8 +155,9 @@ def main() -> None:
     parser.add_argument("--text-data", type=Path, help="the folder with the data sets of the text workloads")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    for index, by_token in enumerate((chat, fewshot, docqa, samples, classify)):
-        rng = np.random.default_rng([args.seed, index])
+    seeds = {chat: 0, fewshot: 1, docqa: 2, samples: 3, classify: 4, overflow: 5, generous: 5, long: 6, eight: 7}
+    for by_token, seed in seeds.items():
+        rng = np.random.default_rng([args.seed, seed])
         write(args.out / f"{by_token.__name__}.jsonl", by_token(rng, args.scale), rng)
     for by_text in (gsm8k, rewrite, extract) if args.text_data else ():
         try:
