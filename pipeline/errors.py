@@ -17,3 +17,7 @@ class RunAgainLater(BatchgenError):
     """The job stopped early, or another live run holds its work. The same command will go on with it."""
 
     exit_code = 75  # EX_TEMPFAIL of sysexits.h
+
+
+class RowError(ValueError):
+    """What is wrong with one row, in words that say what to do. The job goes on."""
