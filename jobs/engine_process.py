@@ -20,6 +20,8 @@ from batchgen.pipeline.processes import start_process
 
 T = TypeVar("T")
 
+EXIT_SECONDS = 0.5  # a GPU's driver can take seconds to let go, which a command that is ending need not wait for
+
 
 class EngineProcess:
     """Any thread may `start`, `submit` and `stop`. One thread does the rest."""
@@ -89,13 +91,14 @@ class EngineProcess:
         self.call(worker.reset)
         self._results, self.counters = [], Counters()
 
-    def close(self) -> None:
+    def close(self, exit_seconds: float | None = EXIT_SECONDS) -> None:
+        """With None, it waits until the GPU is free. Any thread may call it, and again."""
         with self._lock:
             self._closed = True
             if self._process:
                 self._process.kill()  # it holds nothing that needs saving
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(0.5)  # a GPU's driver can take seconds to let go
+                    self._process.wait(exit_seconds)
             for resource in (self._selector, self._channel, self._theirs):
                 resource.close()
 

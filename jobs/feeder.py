@@ -37,6 +37,12 @@ class Feeder:
         self._outcome.result()
         return self._samples == held
 
+    def collect(self, timeout: float) -> list[Completion]:
+        """The samples that have ended, waiting up to `timeout` for the engine's first word."""
+        completions, to_stop = self._in_flight.collect(self._engine.receive(timeout))
+        self._engine.stop(to_stop)
+        return completions + self.take_failures()
+
     def take_failures(self) -> list[Completion]:
         """Of the rows that were wrong before they reached the engine."""
         rows = [self._failed.popleft() for _ in range(len(self._failed))]
@@ -53,6 +59,10 @@ class Feeder:
         with self._room:
             self._cancelled = True
             self._room.notify()
+
+    def join(self) -> None:
+        """After `close`: waits until nothing more can be submitted."""
+        self._outcome.exception()
 
     def _feed(self, arrivals: Iterator[Arrival], memory: int) -> None:
         batches = in_prefix_order(self._without_failures(arrivals), memory, lambda: self._samples < WINDOW_SAMPLES // 2)

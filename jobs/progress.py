@@ -27,8 +27,8 @@ class Console:
 class Progress:
     """A bar on a terminal, and plain lines in a log. Its clock starts at the first `show`."""
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, silent_seconds: float = 0.0) -> None:
+        self._console, self._silent_seconds = console, silent_seconds
         self._total = self._before = 0
         self._bar: tqdm | None = None
         self._started: float | None = None
@@ -43,6 +43,8 @@ class Progress:
             return
         self._started = self._started or time.monotonic()
         elapsed = time.monotonic() - self._started
+        if elapsed < self._silent_seconds:
+            return
         done = min(self._before + rows, self._total)
         speed = (
             f"tokens/s: {counters.prompt_tokens / max(elapsed, 0.1):,.0f} in, "

@@ -22,17 +22,30 @@ class Stop:
 
     def __init__(self, deadline: float = math.inf) -> None:
         self._deadline = deadline  # on the monotonic clock
-        self._signal: str | None = None
+        self._cause: str | None = None
         self.may_hold_results = False  # set by the job, to be given time for a last commit
 
     def __call__(self) -> bool:
-        return self._signal is not None or time.monotonic() >= self._deadline
+        return self._cause is not None or time.monotonic() >= self._deadline
 
     def error(self) -> RunAgainLater:
-        return RunAgainLater(f"Stopped by {self._signal or '--max-runtime'}. The same command goes on from here.")
+        return RunAgainLater(f"Stopped by {self._cause or '--max-runtime'}. The same command goes on from here.")
+
+    def request(self, cause: str) -> None:
+        self._cause = self._cause or cause
 
     def on_signal(self, number: int, _frame: Any) -> None:
-        self._signal = self._signal or signal.Signals(number).name
+        self.request(signal.Signals(number).name)
+
+    def result_of(self, outcome: "Future[T]") -> T:
+        """Waits for a job's thread. One that is slow to stop is left behind."""
+        while not outcome.done() and not self():
+            wait([outcome], 0.05)
+        if not wait([outcome], _IDLE_SECONDS).done and self.may_hold_results:
+            wait([outcome], _COMMIT_SECONDS - _IDLE_SECONDS)
+        if not outcome.done():
+            raise self.error()
+        return outcome.result()
 
 
 def run_until_stopped(job: Callable[[], T], stop: Stop) -> T:
@@ -41,14 +54,7 @@ def run_until_stopped(job: Callable[[], T], stop: Stop) -> T:
     numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, stop.on_signal) for number in numbers}
     try:
-        outcome = in_background(job)
-        while not outcome.done() and not stop():
-            wait([outcome], 0.05)
-        if not wait([outcome], _IDLE_SECONDS).done and stop.may_hold_results:
-            wait([outcome], _COMMIT_SECONDS - _IDLE_SECONDS)
-        if not outcome.done():
-            raise stop.error()
-        return outcome.result()
+        return stop.result_of(in_background(job))
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -45,6 +45,17 @@ def reset(loop: "Loop") -> None:
     loop.reset()
 
 
+def load_weights(loop: "Loop", folder: str) -> str | None:
+    """Why the weights were refused, if they were. Raising that would end the engine."""
+    from batchgen.engine import start
+
+    try:
+        start.load_weights(loop, folder)
+    except EngineError as error:
+        return str(error)
+    return None
+
+
 def main(descriptor: str) -> None:
     os.dup2(2, 1)  # what libraries print must not mix with the parent's own output
     os.set_inheritable(int(descriptor), False)  # or a compiler that we start would hide our death from the parent
