@@ -21,17 +21,20 @@ from batchgen.engine.runner.runner import Runner, device_errors
 from batchgen.engine.runner.sizing import choose_limits, choose_num_slots
 from batchgen.engine.runner.warm_up import capture_graphs, warm_up
 from batchgen.engine.speculation.head import Head
+from batchgen.engine.speculation.head_config import read_head_config
+from batchgen.engine.speculation.layouts import load_head
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 def start_engine(options: EngineOptions) -> Loop:
     config = read_config(options)
-    device = _choose_device(options.device)
+    draft = read_head_config(options.draft, options.model, config) if options.draft and options.speculate else None
+    device = choose_device(options.device)
     dtype = _choose_dtype(options.dtype, device, config)
     with device_errors():
         decoder = _load_decoder(options, config, device, dtype)
-        runner = start_runner(decoder, None, options)
+        runner = start_runner(decoder, load_head(draft, decoder) if draft else None, options)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     limits = runner.limits
     info = EngineInfo(name, str(dtype).removeprefix("torch."), limits.max_context, limits.num_slots)
@@ -50,7 +53,7 @@ def load_weights(loop: Loop, model: str) -> None:
     loop.reset()
 
 
-def _choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, _, index = name.partition(":")

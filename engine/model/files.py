@@ -11,30 +11,30 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
 def read_config(options: EngineOptions) -> dict[str, Any]:
-    config = _read_json(_fetch(options, ["config.json"]) / "config.json")
+    config = read_json(fetch(options, ["config.json"]) / "config.json")
     check_supported(config)
     return config
 
 
 def fetch_weights(options: EngineOptions) -> list[Path]:
-    folder = _fetch(options, [INDEX, SINGLE])
+    folder = fetch(options, [INDEX, SINGLE])
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
     if not (folder / INDEX).exists():
         raise EngineError(f"the model {options.model} has no {SINGLE}; weights in other formats are not supported")
-    names = sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))
-    folder = _fetch(options, names)
+    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    folder = fetch(options, names)
     return [folder / name for name in names]
 
 
 def read_tokenizer(options: EngineOptions) -> str:
     try:
-        return (_fetch(options, ["tokenizer.json"]) / "tokenizer.json").read_text("utf-8")
+        return (fetch(options, ["tokenizer.json"]) / "tokenizer.json").read_text("utf-8")
     except OSError as error:
         raise EngineError(f"a schema or a regex needs the model's tokenizer.json: {error}") from error
 
 
-def _fetch(options: EngineOptions, names: list[str]) -> Path:
+def fetch(options: EngineOptions, names: list[str]) -> Path:
     if Path(options.model).is_dir():
         return Path(options.model)
     from huggingface_hub import snapshot_download
@@ -45,7 +45,7 @@ def _fetch(options: EngineOptions, names: list[str]) -> Path:
         raise EngineError(f"cannot fetch the model {options.model}: {error}") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

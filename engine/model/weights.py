@@ -35,7 +35,7 @@ class Weights:
 
         self._shape = shape
         self.embedding = empty(shape.vocab, shape.hidden)
-        self.layers = [_empty_layer(shape, empty) for _ in range(shape.layers)]
+        self.layers = [empty_layer(shape, shape.hidden, empty) for _ in range(shape.layers)]
         self.norm = empty(shape.hidden)
         self.head = self.embedding if shape.tied else empty(shape.vocab, shape.hidden)
         self.has_head = True
@@ -77,30 +77,35 @@ class Weights:
         yield "norm.weight", self.norm
         if not shape.tied:
             yield HEAD, self.head
-        widths = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
         for index, layer in enumerate(self.layers):
-            named = {
-                "input_layernorm.weight": layer.attention_norm,
-                "self_attn.o_proj.weight": layer.out,
-                "self_attn.o_proj.bias": layer.out_bias,
-                "post_attention_layernorm.weight": layer.mlp_norm,
-                "mlp.gate_proj.weight": layer.gate_up[0::2],
-                "mlp.up_proj.weight": layer.gate_up[1::2],
-                "mlp.down_proj.weight": layer.down,
-            }
-            for kind, fused in (("weight", layer.qkv), ("bias", layer.qkv_bias)):
-                if fused is not None:
-                    named |= {f"self_attn.{x}_proj.{kind}": t for x, t in zip("qkv", fused.split(widths), strict=True)}
-            if layer.qk_norms is not None:
-                named |= {f"self_attn.{x}_norm.weight": t for x, t in zip("qk", layer.qk_norms, strict=True)}
-            yield from ((f"layers.{index}.{name}", t) for name, t in named.items() if t is not None)
+            yield from ((f"layers.{index}.{name}", tensor) for name, tensor in layer_tensors(shape, layer).items())
 
 
-def _empty_layer(shape: Shape, empty: Callable[..., Tensor]) -> Layer:
+def layer_tensors(shape: Shape, layer: Layer) -> dict[str, Tensor]:
+    """Views of a layer, by their names in a checkpoint."""
+    named = {
+        "input_layernorm.weight": layer.attention_norm,
+        "self_attn.o_proj.weight": layer.out,
+        "self_attn.o_proj.bias": layer.out_bias,
+        "post_attention_layernorm.weight": layer.mlp_norm,
+        "mlp.gate_proj.weight": layer.gate_up[0::2],
+        "mlp.up_proj.weight": layer.gate_up[1::2],
+        "mlp.down_proj.weight": layer.down,
+    }
+    widths = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    for kind, fused in (("weight", layer.qkv), ("bias", layer.qkv_bias)):
+        if fused is not None:
+            named |= {f"self_attn.{x}_proj.{kind}": t for x, t in zip("qkv", fused.split(widths), strict=True)}
+    if layer.qk_norms is not None:
+        named |= {f"self_attn.{x}_norm.weight": t for x, t in zip("qk", layer.qk_norms, strict=True)}
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+def empty_layer(shape: Shape, qkv_inputs: int, empty: Callable[..., Tensor]) -> Layer:
     qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
     return Layer(
         attention_norm=empty(shape.hidden),
-        qkv=empty(qkv_width, shape.hidden),
+        qkv=empty(qkv_width, qkv_inputs),
         qkv_bias=empty(qkv_width) if shape.qkv_bias else None,
         qk_norms=empty(2, shape.head_dim) if shape.qk_norm else None,
         out=empty(shape.hidden, shape.heads * shape.head_dim),

@@ -1,0 +1,1 @@
+"""Fitting an EAGLE-3 head to a model's own outputs."""
