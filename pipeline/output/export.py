@@ -2,8 +2,9 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import duckdb
 import numpy as np
@@ -37,28 +38,49 @@ class Exported:
     unfinished_rows: int  # input rows that have no result yet, in the files that a run has counted
 
 
-def export_results(output: str, file: str, moved_inputs: Sequence[str] = ()) -> Exported:
-    """Exports what is committed now, so it also works while a run is live."""
-    store, target = open_store(output), locate(file)
-    check_format(target)
-    parts = list_parts(store)
-    records = list(read_existing_manifest(store).inputs.values())
-    if not parts:
-        raise BatchgenError(f"{store.name} has no results yet.")
-    finished = Finished(store, parts, retry_errors=False)
-    files = _find_files([record for record in records if finished.has_any(record.source)], moved_inputs, output)
-    _check_target(target, locate(output), files)
+class Match(NamedTuple):
+    """Results, by row and sample, that belong to one block of the input."""
 
-    types = merge_surveys(map(survey_file, files)).types
-    generated = generated_fields(read_schema(store, parts[0]))
+    block: Block
+    indices: np.ndarray  # [results] of their records in the block
+    results: pa.RecordBatch  # the key and the generated columns
+
+
+class Committed:
+    """What an output holds now, so that an export also works while a run is live."""
+
+    def __init__(self, output: str, target: Location, moved_inputs: Sequence[str]) -> None:
+        self._store = open_store(output)
+        self._parts = list_parts(self._store)
+        self.name, self.manifest = self._store.name, read_existing_manifest(self._store)
+        if not self._parts:
+            raise BatchgenError(f"{self.name} has no results yet.")
+        records = list(self.manifest.inputs.values())
+        finished = Finished(self._store, self._parts, retry_errors=False)
+        self.files = _find_files([r for r in records if finished.has_any(r.source)], moved_inputs, output)
+        _check_target(target, locate(output), self.files)
+        self.generated = generated_fields(read_schema(self._store, self._parts[0]))
+        self.totals = finished.totals()
+        self.input_rows = sum(record.rows or 0 for record in records)  # of the files that a run has counted
+
+    @contextlib.contextmanager
+    def matches(self, columns: Collection[str] | None = None) -> Iterator[Iterator[Match]]:
+        """In input order. The blocks hold at least the `columns`."""
+        with _sorted_results(self._store, self._parts, self.files, pa.schema([*KEY, *self.generated])) as results:
+            yield _match(results, self.files, columns)
+
+
+def export_results(output: str, file: str, moved_inputs: Sequence[str] = ()) -> Exported:
+    target = locate(file)
+    check_format(target)
+    committed = Committed(output, target, moved_inputs)
+    types, generated = merge_surveys(map(survey_file, committed.files)).types, committed.generated
     names = input_names(list(types), ours=[*KEY.names, *(field.name for field in generated)])
     schema = pa.schema([*KEY, *zip(names, map(stored_type, types.values()), strict=True), *generated])
     json_columns = [name for name, kind in zip(names, types.values(), strict=True) if _holds_json(kind)]
-    with _sorted_results(store, parts, files, pa.schema([*KEY, *generated])) as results:
-        write_file(target, schema, _join(results, files, types, schema), json_columns)
-
-    totals = finished.totals()
-    return Exported(target.name, totals.results, max(0, sum(record.rows or 0 for record in records) - totals.rows))
+    with committed.matches() as matches:
+        write_file(target, schema, _join(matches, types, schema), json_columns)
+    return Exported(target.name, committed.totals.results, max(0, committed.input_rows - committed.totals.rows))
 
 
 def _holds_json(kind: pa.DataType) -> bool:
@@ -120,24 +142,29 @@ def _places(file_numbers: np.ndarray | int, rows: np.ndarray | int) -> np.ndarra
     return (np.asarray(file_numbers, np.int64) << _ROW_BITS) | rows
 
 
-def _join(
-    results: Iterator[pa.RecordBatch], files: list[InputFile], types: dict[str, pa.DataType], schema: pa.Schema
-) -> Iterator[pa.RecordBatch]:
+def _match(
+    results: Iterator[pa.RecordBatch], files: list[InputFile], columns: Collection[str] | None
+) -> Iterator[Match]:
     numbers = {file.source: number for number, file in enumerate(files)}
     batch = next(results, None)
-    for block in read_blocks(files):
+    for block in read_blocks(files, columns):
         start = _places(numbers[block.file.source], block.first_row)
-        columns = None
         while batch is not None and (end := np.searchsorted(batch["place"].to_numpy(), start + block.size)):
-            if columns is None:
-                columns = [_input_column(block, name, kind) for name, kind in types.items()]
-            ours, rows = batch.slice(0, end).columns, pa.array(batch["place"].to_numpy()[:end] - start)
-            joined = [*ours[: len(KEY)], *(column.take(rows) for column in columns), *ours[len(KEY) : -1]]
-            yield pa.RecordBatch.from_arrays(joined, schema=schema)
+            yield Match(block, batch["place"].to_numpy()[:end] - start, batch.slice(0, end).drop_columns("place"))
             batch = batch.slice(end) if end < len(batch) else next(results, None)
         if batch is None:
             return
     raise BatchgenError("The results name rows that the input does not have.")
+
+
+def _join(matches: Iterator[Match], types: dict[str, pa.DataType], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    converted = None
+    for block, indices, results in matches:
+        if block is not converted:
+            converted, columns = block, [_input_column(block, name, kind) for name, kind in types.items()]
+        ours = results.columns
+        joined = [*ours[: len(KEY)], *(column.take(indices) for column in columns), *ours[len(KEY) :]]
+        yield pa.RecordBatch.from_arrays(joined, schema=schema)
 
 
 def _input_column(block: Block, name: str, kind: pa.DataType) -> pa.Array:

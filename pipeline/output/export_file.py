@@ -6,7 +6,7 @@ import datetime
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -27,13 +27,24 @@ def write_file(
     target: Location, schema: pa.Schema, batches: Iterator[pa.RecordBatch], json_columns: Sequence[str]
 ) -> None:
     """`json_columns` hold JSON as text, which JSONL can give back as the values that they were."""
-    beside = os.path.dirname(target.path) if target.is_local else None  # so that a rename can finish the job
-    with _failing_as(target), tempfile.TemporaryDirectory(prefix=".batchgen-export-", dir=beside) as folder:
-        path = os.path.join(folder, "export")
+    with _appearing_whole(target) as path:
         if target.name.endswith(".parquet"):
             _write_parquet(path, schema, batches)
         else:
-            _write_jsonl(path, batches, json_columns)
+            _write_jsonl(path, _records(batches, json_columns))
+
+
+def write_lines(target: Location, records: Iterable[dict[str, Any]]) -> None:
+    with _appearing_whole(target) as path:
+        _write_jsonl(path, records)
+
+
+@contextlib.contextmanager
+def _appearing_whole(target: Location) -> Iterator[str]:
+    beside = os.path.dirname(target.path) if target.is_local else None  # so that a rename can finish the job
+    with _failing_as(target), tempfile.TemporaryDirectory(prefix=".batchgen-export-", dir=beside) as folder:
+        path = os.path.join(folder, "export")
+        yield path
         if target.is_local:
             os.replace(path, target.path)
         else:
@@ -63,17 +74,21 @@ def _write_parquet(path: str, schema: pa.Schema, batches: Iterator[pa.RecordBatc
             writer.write_table(pa.Table.from_batches(group))
 
 
-def _write_jsonl(path: str, batches: Iterator[pa.RecordBatch], json_columns: Sequence[str]) -> None:
+def _records(batches: Iterator[pa.RecordBatch], json_columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        for row in batch.to_pylist(maps_as_pydicts="strict"):
+            yield row | {name: json.loads(row[name]) for name in json_columns if row[name] is not None}
+
+
+def _write_jsonl(path: str, records: Iterable[dict[str, Any]]) -> None:
     encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_text)
     with open(path, "w", encoding="utf-8") as file:
-        for batch in batches:
-            for row in batch.to_pylist(maps_as_pydicts="strict"):
-                row.update({name: json.loads(row[name]) for name in json_columns if row[name] is not None})
-                try:
-                    line = encoder.encode(row)
-                except ValueError:  # JSON has no NaN or infinity
-                    line = encoder.encode(json.loads(json.dumps(row, default=_as_text), parse_constant=lambda _: None))
-                file.write(f"{line}\n")
+        for record in records:
+            try:
+                line = encoder.encode(record)
+            except ValueError:  # JSON has no NaN or infinity
+                line = encoder.encode(json.loads(json.dumps(record, default=_as_text), parse_constant=lambda _: None))
+            file.write(f"{line}\n")
 
 
 def _as_text(value: Any) -> str:
