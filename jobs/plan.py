@@ -82,7 +82,7 @@ class Plan:
         return [f"The model's generation_config.json has repetition_penalty {penalty}, which is not applied."]
 
 
-def make_plan(options: Options) -> Plan:
+def make_plan(options: Options, model: Model | None = None) -> Plan:
     try:
         given = checked({name: getattr(options, name) for name in SAMPLING})
     except RowError as error:
@@ -91,7 +91,7 @@ def make_plan(options: Options) -> Plan:
         if plain_name(column) not in Settings._fields:
             raise UsageError(f"--settings-from: `{column}` is not one of the settings, {', '.join(Settings._fields)}.")
 
-    model = Model(options.model, options.revision)
+    model = model or Model(options.model, options.revision)
     check_supported(model.config)
     if given.get("stop") and not model.has_tokenizer:
         raise UsageError(f"--stop needs a tokenizer, and {model.name} has none.")

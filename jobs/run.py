@@ -5,24 +5,30 @@ import time
 
 import click
 
-from batchgen.jobs.engine_process import EngineProcess
+from batchgen.jobs.engine_process import EXIT_SECONDS, EngineProcess
 from batchgen.jobs.job import run_job
 from batchgen.jobs.options import Options
 from batchgen.jobs.plan import make_plan
 from batchgen.jobs.progress import Console
 from batchgen.jobs.signals import Stop
+from batchgen.jobs.summary import Summary
 from batchgen.jobs.worker import StartEngine
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater
 
 
-def run(options: Options, start: StartEngine | None, stop: Stop, started: float) -> None:
+def run(
+    options: Options, start: StartEngine | None, stop: Stop, started: float, exit_seconds: float | None = EXIT_SECONDS
+) -> Summary:
     console = Console(options.quiet)
     plan = make_plan(options)
     console.say("\n".join(plan.describe()))
     for warning in plan.warnings():
         console.warn(warning)
-    with contextlib.closing(EngineProcess(plan.engine, start)) as engine:
+    engine = EngineProcess(plan.engine, start)
+    try:
         summary = run_job(plan, engine, console, stop)
+    finally:
+        engine.close(exit_seconds)
 
     if not options.quiet:
         with contextlib.suppress(OSError):  # the exit code matters more than a reader that has gone
@@ -36,3 +42,4 @@ def run(options: Options, start: StartEngine | None, stop: Stop, started: float)
     if summary.totals.errors == summary.totals.results:
         causes = summary.errors.lines(3) if options.quiet else []
         raise BatchgenError("\n".join([f"No row succeeded. See the `error` column in {summary.output}.", *causes]))
+    return summary
