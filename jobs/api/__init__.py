@@ -1,0 +1,1 @@
+"""The Python API: `batchgen.run` and `batchgen.Engine`."""
