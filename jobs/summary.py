@@ -40,8 +40,8 @@ class Summary:
     results: int = 0
     counters: Counters = field(default_factory=Counters)
     submitted: tuple[float | None, float | None] = None, None  # when the first and last requests were
-    examples: list[Completion] = field(default_factory=list)
-    errors: ErrorKinds = field(default_factory=ErrorKinds)
+    examples: list[Completion] = field(default_factory=list, repr=False)
+    errors: ErrorKinds = field(default_factory=ErrorKinds, repr=False)
     stopped: bool = False
     files_left_out: int = 0
 

@@ -19,13 +19,16 @@ SOURCE = "input"
 
 def as_input_file(rows: Any, columns: Collection[str]) -> InputFile:
     """Only the `columns` keep their cells, so the others cost nothing and may hold any object."""
-    if isinstance(rows, (_pandas_class("Series"), np.ndarray)):
-        rows = rows.tolist()
+    if hasattr(type(rows), "to_list"):  # a column of pandas or Polars
+        rows = rows.to_list()
     elif isinstance(rows, pa.Array | pa.ChunkedArray):
         rows = rows.to_pylist()
+    elif isinstance(rows, np.ndarray):
+        rows = rows.tolist()
+    pandas = sys.modules.get("pandas")  # it is optional, and a caller who has one of its frames has imported it
     if isinstance(rows, Sequence) and not isinstance(rows, str | bytes):
         data = _as_jsonl(rows, columns)
-    elif isinstance(rows, _pandas_class("DataFrame")):
+    elif pandas and isinstance(rows, pandas.DataFrame):
         data = _as_parquet(list(map(str, rows.columns)), [column for _, column in rows.items()], columns)
     elif hasattr(rows, "__arrow_c_stream__"):
         table = pa.table(rows)
@@ -36,11 +39,6 @@ def as_input_file(rows: Any, columns: Collection[str]) -> InputFile:
             "Put a single prompt in a list."
         )
     return look_at(Location(_Memory(data), SOURCE, "The input"), SOURCE)
-
-
-def _pandas_class(name: str) -> Any:
-    """pandas is optional, and an object of its classes exists only if the caller has imported it."""
-    return getattr(sys.modules.get("pandas"), name, ())
 
 
 def _as_jsonl(items: Sequence[Any], columns: Collection[str]) -> bytes:
