@@ -33,6 +33,10 @@ class Loop:
     def submit(self, requests: Requests) -> None:
         self.scheduler.submit(requests)
 
+    def expect_more(self, more: bool) -> None:
+        """Say that the caller holds work back. Steps are then not spread out as for the end of a job."""
+        self.scheduler.more_to_come = more
+
     def stop(self, request_id: int, sample: int) -> None:
         """End a watched sample soon. One that has ended already is ignored."""
         self.scheduler.stop(request_id, sample)

@@ -49,7 +49,7 @@ def load_weights(loop: Loop, model: str) -> None:
     runner = loop.device
     assert isinstance(runner, Runner)
     runner.decoder.weights.load(fetch_weights(EngineOptions(model)))
-    runner.limits = replace(runner.limits, has_head=runner.decoder.weights.has_head)
+    runner.limits = replace(runner.limits, has_output_head=runner.decoder.weights.has_head)
     loop.reset()
 
 

@@ -7,7 +7,7 @@ Row 0, slot 0 and the table's first two entries belong to nobody, so that zeros 
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from batchgen.engine.request import Logprobs
 
 Ints = NDArray[np.int32]
+Longs = NDArray[np.int64]
 
 RESERVED_ENTRIES = 2
 MAX_DRAFTS = 7
@@ -68,6 +69,11 @@ class DraftRow(IntEnum):
     NUM_DRAFTS = 4  # at least 1
 
 
+def is_full_match(kinds: Any) -> Any:
+    """Whether a match is as long as lookup can see, which makes its guess better than a draft head's."""
+    return kinds % (MAX_MATCH + 1) == MAX_MATCH
+
+
 # A row's state on the device. Every field has four bytes, so that a row also reads as int32s.
 ROW_STATE = np.dtype(
     [("last", "i4"), ("seed_low", "u4"), ("seed_high", "u4"), ("top_k", "i4")]
@@ -102,7 +108,7 @@ class Limits:
     parallel_items: int  # how many keep the device busy
     max_parts: int
     speculate: bool
-    has_head: bool  # an output head, without which it can only embed
+    has_output_head: bool  # without one it can only embed
     draft_item_tokens: int = 0  # as item_tokens, if there is a draft head
     costs: Costs = Costs()
 

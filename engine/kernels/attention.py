@@ -10,6 +10,7 @@ from batchgen.engine.kernels.arguments import Batch, TileShape
 from batchgen.engine.step import OWN_PART, Item
 
 ITEM_WIDTH = tl.constexpr(len(Item))
+FIRST_TOKEN, NUM_TOKENS, TABLE, START, END, PART = (tl.constexpr(int(column)) for column in Item)
 OWN = tl.constexpr(OWN_PART)
 
 
@@ -68,8 +69,9 @@ def _attend(
     # One launch serves both tiles, so that items which wait on memory run beside those which compute.
     for work in range(tl.program_id(0), tl.load(num_items) * KV_HEADS, tl.num_programs(0)):
         item, kv_head = items + work // KV_HEADS * ITEM_WIDTH, work % KV_HEADS
-        first_token, num_tokens, run = tl.load(item), tl.load(item + 1), table + tl.load(item + 2)
-        start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        first_token, num_tokens = tl.load(item + FIRST_TOKEN), tl.load(item + NUM_TOKENS)
+        run, part = table + tl.load(item + TABLE), tl.load(item + PART)
+        start, end = tl.load(item + START), tl.load(item + END)
         if THIN == WIDE or num_tokens * GROUP <= THIN:
             _attend_tile(
                 queries, cache + kv_head * 2 * DIM, run, positions, first_parts, parts, log_sums, scale,

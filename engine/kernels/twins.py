@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batchgen.engine.kernels.arguments import HASH_FACTORS, Batch, Edits, TileShape
-from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART, ROW_STATE
+from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART, ROW_STATE, STATE_FIELD
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -70,13 +72,16 @@ def merge(batch: Batch) -> None:
         batch.parts[tokens[:, 0]] = (batch.parts[at] * weights[..., None]).sum(1).to(batch.parts.dtype)
 
 
+def _fields(states: Tensor) -> NDArray[np.void]:
+    return states.cpu().numpy().view(ROW_STATE)[:, 0]
+
+
 def edit_logits(logits: Tensor, edits: Edits) -> Tensor:
     """A float32 copy after the grammar's mask, the penalties, the biases and, while a row is short, its bans."""
     edited = logits.to(torch.float32, copy=True)
     vocabulary = torch.arange(logits.shape[1], device=logits.device)
-    states = edits.states.cpu().numpy().view(ROW_STATE)[:, 0]
     columns = edits.positions.tolist(), edits.starts.tolist(), edits.mask_of.tolist()
-    for x, state, length, start, mask in zip(edited, states, *columns, strict=True):
+    for x, state, length, start, mask in zip(edited, _fields(edits.states), *columns, strict=True):
         if mask >= 0:
             x.masked_fill_((edits.masks[mask, vocabulary // 32] >> vocabulary % 32) & 1 == 0, -math.inf)
         text, repetition = edits.slot_tokens[edits.table[start : start + length]], float(state["repetition"])
@@ -110,12 +115,14 @@ def sample(logits: Tensor, states: Tensor, positions: Tensor, ids: Tensor | None
     """
     peaks, tokens = logits.max(1)
     vocabulary = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) if ids is None else ids
-    for draw in states[:, 4].view(torch.float32).nonzero()[:, 0].tolist():
-        _, seed_low, seed_high, top_k = states[draw, :4]
-        temperature, top_p, min_p = states[draw, 4:7].view(torch.float32).tolist()
+    for draw, state in enumerate(_fields(states)):
+        if not state["temperature"]:
+            continue
+        temperature, top_k, top_p, min_p = (state[name].item() for name in ("temperature", "top_k", "top_p", "min_p"))
+        seed_low, seed_high = states[draw, STATE_FIELD["seed_low"]], states[draw, STATE_FIELD["seed_high"]]
         scaled = (logits[draw].float() - peaks[draw]) / temperature
         if 0 < top_k < len(scaled):
-            scaled[scaled < scaled.topk(int(top_k)).values[-1]] = -math.inf
+            scaled[scaled < scaled.topk(top_k).values[-1]] = -math.inf
         if top_p < 1:
             ordered = scaled.sort(descending=True).values
             scaled[scaled < ordered[(ordered.softmax(0).cumsum(0)[:-1] < top_p).sum()]] = -math.inf

@@ -1,7 +1,8 @@
 """Keeps simultaneous cold starts from corrupting the compile caches.
 
 Triton and FlashInfer write theirs under the home folder, which clusters share over NFS, and neither is safe there
-with writers on several hosts. So each host gets its own, and a host's processes take turns.
+with writers on several hosts. So each host gets its own, and a host's processes take turns: at Triton's
+through the lock here, and at FlashInfer's through its own.
 """
 
 import os

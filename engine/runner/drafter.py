@@ -15,7 +15,7 @@ from batchgen.engine.model.decoder import Decoder, finish_layer
 from batchgen.engine.runner.buffers import Buffers
 from batchgen.engine.runner.graphs import Graphs
 from batchgen.engine.speculation.head import Head
-from batchgen.engine.step import MAX_MATCH, Drafting, DraftRow, Limits
+from batchgen.engine.step import Drafting, DraftRow, Limits, is_full_match
 
 
 class Drafter:
@@ -83,8 +83,7 @@ class Drafter:
         # With the noise that the target will see, a draft is accepted as often as the two distributions allow.
         tokens = kernels.sample(logits, states, positions + 1, head.target_ids).clamp(min=0)
         self._ids[:size] = tokens
-        # A match as long as lookup can see is the better guess.
-        keep = live & (buffers.match_kinds.index_select(0, rows) % (MAX_MATCH + 1) < MAX_MATCH)
+        keep = live & ~is_full_match(buffers.match_kinds.index_select(0, rows))
         buffers.guesses[rows * keep, turn] = tokens
         turn += 1
 

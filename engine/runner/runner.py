@@ -22,6 +22,8 @@ from batchgen.engine.runner.sampler import Sampler
 from batchgen.engine.speculation.head import Head
 from batchgen.engine.step import FREE, MAX_DRAFTS, Extras, Limits, Outcome, Plan, Token
 
+WRITES_AT_ONCE = 1 << 22  # bounds their memory on the device
+
 
 @contextmanager
 def device_errors() -> Iterator[None]:
@@ -67,11 +69,11 @@ class Runner:
         if len(plan.new_rows):
             buffers.states[buffers.send(plan.new_rows)] = buffers.send(plan.new_states[:, None].view(np.int32))
         for array, writes in ((buffers.table, plan.table_writes), (buffers.slot_tokens, plan.token_writes)):
-            if writes.size:
-                indices, values = buffers.send(writes)
+            for first in range(0, writes.shape[1], WRITES_AT_ONCE):
+                indices, values = buffers.send(writes[:, first : first + WRITES_AT_ONCE])
                 array[indices] = values
         if self._lookup and len(plan.finished):
-            self._lookup.corpus.add(buffers.send(plan.finished))
+            self._lookup.corpus.add(buffers.send(plan.finished[-WRITES_AT_ONCE // 4 :]))
         if self.drafter and plan.drafting:
             self.drafter.launch(plan.drafting)
         size = self.forward_graphs.padded(len(plan.tokens))

@@ -12,7 +12,6 @@ from batchgen.engine.step import Limits
 GIB = 1 << 30
 FULL_SIZES = (512, 640, 1024, 1280, 2048, 3072, 4096, 6144, 8192, 16384)  # where cuBLAS wastes least on an H100
 CPU_KV_BYTES = 4 * GIB  # more buys a CPU nothing, and a scheduler's memory limit may be far below the machine's
-MAX_SLOTS = 1 << 24  # the host keeps a few bytes for each
 
 
 def choose_limits(decoder: Decoder, attention: Attention, speculate: bool) -> Limits:
@@ -29,14 +28,14 @@ def choose_limits(decoder: Decoder, attention: Attention, speculate: bool) -> Li
         num_slots=0,
         max_rows=max_rows,
         max_context=max_context,
-        table_size=max(table_size, 4 * max_context),
+        table_size=max(table_size, 16 * max_context),
         vocab_size=shape.vocab,
         full_sizes=full_sizes,
         item_tokens=attention.item_tokens,
         parallel_items=attention.parallel_items,
         max_parts=4 * full_sizes[-1],
         speculate=speculate,
-        has_head=decoder.weights.has_head,
+        has_output_head=decoder.weights.has_head,
     )
 
 
@@ -55,4 +54,5 @@ def choose_num_slots(runner: Runner, step_bytes: int, asked: int | None) -> int:
         raise EngineError(f"--kv-tokens {asked} does not fit: there is memory for {max(free // slot_bytes, 0)} tokens")
     if not asked and default < 256 * slot_bytes:
         raise EngineError("the model leaves no memory for its KV cache; free the device, or use a smaller model")
-    return asked or min(default // slot_bytes, MAX_SLOTS)
+    # Half of the table must hold all that rows can grow by, with their headroom.
+    return min(asked or default // slot_bytes, runner.limits.table_size // 8)

@@ -16,11 +16,7 @@ MAX_LOGPROBS = 20
 def warm_up(runner: Runner) -> int:
     """Compile the kernels, and return the memory that the largest steps need."""
     limits = runner.limits
-    smallest, *_, largest = graph_sizes(limits.full_sizes[-1])
-    free = np.full(largest, FREE, np.int32)
-    masks = np.zeros((1, -(-limits.vocab_size // 32)), np.int32)
-    logprobs = min(MAX_LOGPROBS, limits.vocab_size)
-    extras = Extras(free, free, masks, True, logprobs, np.ones(largest, np.float32), np.arange(largest, dtype=np.int32))
+    largest, masks = limits.full_sizes[-1], np.zeros((1, -(-limits.vocab_size // 32)), np.int32)
 
     def plain(size: int) -> None:
         runner.forward(size)
@@ -28,11 +24,17 @@ def warm_up(runner: Runner) -> int:
         if runner.drafter:
             runner.drafter.draft(min(size, limits.max_rows))
 
-    with compile_cache():
-        plain(smallest)
-        # Graphs have memory of their own, apart from what runs outside them.
-        in_graphs = _memory_of(lambda: plain(largest))
-        outside = _memory_of(lambda: runner.draw(largest, extras))
+    def with_extras(size: int) -> None:
+        free, logprobs = np.full(size, FREE, np.int32), min(MAX_LOGPROBS, limits.vocab_size)
+        pooling = np.ones(size, np.float32), np.arange(size, dtype=np.int32)
+        runner.draw(size, Extras(free, free, masks, True, logprobs, *pooling))
+
+    with compile_cache():  # thin and full steps use different kernels
+        plain(8)
+        plain(limits.full_sizes[0])
+        with_extras(8)
+    # Graphs have memory of their own, apart from what runs outside them.
+    in_graphs, outside = _memory_of(lambda: plain(largest)), _memory_of(lambda: with_extras(largest))
     return in_graphs + max(in_graphs, outside) + limits.max_rows * masks.nbytes
 
 

@@ -8,12 +8,12 @@ from batchgen.engine.request import Counters, Finish, Sampling
 from batchgen.engine.scheduler.guidance import Guidance
 from batchgen.engine.scheduler.outbox import Outbox
 from batchgen.engine.scheduler.planner import Planner
-from batchgen.engine.scheduler.ragged import Longs, expand
+from batchgen.engine.scheduler.ragged import expand
 from batchgen.engine.scheduler.rows import Guided, Sample, Ticket
 from batchgen.engine.scheduler.running import Running
-from batchgen.engine.step import NOT_FINITE, Limits, Outcome
+from batchgen.engine.step import NOT_FINITE, Limits, Longs, Outcome
 
-REPORT_EVERY = 16  # outputs of a watched sample
+REPORT_EVERY = 16  # outputs of a watched sample, or up to a sixteenth of them, since each report holds them all
 PROMPT_LEAD = 4  # tokens before an output, by which lookup finds how answers begin
 NOT_FINITE_ERROR = "the model's output was NaN or infinite; check its weights, or try --dtype bfloat16 or float32"
 
@@ -38,7 +38,7 @@ class Collector:
         tokens: set[int | None] = set()
         for stops, grammar in {(sampling.stop_token_ids, sampling.grammar) for sampling in samplings}:
             tokens |= {*stops, grammar.thinking_end if grammar else None}
-        self._notable[[token for token in tokens if token is not None and 0 <= token < self._limits.vocab_size]] = True
+        self._notable[[token for token in tokens if token is not None]] = True
 
     def collect(self, ticket: Ticket, outcome: Outcome) -> None:
         running, rows = self._running, self._running.rows
@@ -76,7 +76,9 @@ class Collector:
         for row in at[rows.length[at] == rows.max_length[at]].tolist():
             endings.setdefault(row, Finish.LENGTH)
         if self.watched:
-            due = (rows.watched[at] > 0) & ((rows.length - rows.prompt_length)[at] % REPORT_EVERY < gained)
+            outputs = (rows.length - rows.prompt_length)[at]
+            every = np.maximum(REPORT_EVERY, (1 << np.frexp(outputs)[1]) // 32)
+            due = (rows.watched[at] > 0) & (outputs % every < gained)
             for row in set(at[due].tolist()).difference(endings):
                 self._outbox.add(running.sample_at(row), Finish.RUNNING, running.outputs_of(row))
         if endings:

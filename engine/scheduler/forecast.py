@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.scheduler.ragged import Longs
 from batchgen.engine.scheduler.rows import Rows
+from batchgen.engine.step import Longs
 
 Floats = NDArray[np.float64]
 

@@ -5,10 +5,9 @@ from llguidance import LLMatcher
 
 from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.constraints.guide import GrammarGuide, Guide
-from batchgen.engine.scheduler.ragged import Longs
 from batchgen.engine.scheduler.rows import Guided, Sample
 from batchgen.engine.scheduler.running import Running
-from batchgen.engine.step import NOT_FINITE, Ints
+from batchgen.engine.step import NOT_FINITE, Ints, Longs
 
 
 class Guidance:

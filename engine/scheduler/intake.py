@@ -62,7 +62,7 @@ class Intake:
 
     def _refusal(self, prompt_length: int, sampling: Sampling) -> str | None:
         limits = self._limits
-        if not limits.has_head and not sampling.pooling:
+        if not limits.has_output_head and not sampling.pooling:
             return "the model's weights have no output head, so it can only embed; use a language model"
         length = prompt_length + max(map(len, sampling.forced), default=1)
         size = f"the prompt has {prompt_length} tokens"

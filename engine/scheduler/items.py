@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchgen.engine.scheduler.ragged import Longs, expand, pack, starts_of
-from batchgen.engine.step import OWN_PART, Ints, Limits
+from batchgen.engine.scheduler.ragged import expand, pack, starts_of
+from batchgen.engine.step import OWN_PART, Ints, Limits, Longs
 
 MIN_SHARED = 32  # a shorter span costs more to merge than to read again
 MIN_PIECE = 256  # of a span that is split to keep the device busy
@@ -102,7 +102,7 @@ def _shared_levels(queries: Queries, alone: np.ndarray, max_parts: int) -> tuple
         joined = gain >= MIN_SHARED
         if not joined.any():
             break
-        # Links far shorter than the others wait for a later level, or a few odd rows would cut every group short.
+        # Links far shorter than the others are passed over, or a few odd rows would cut every group short.
         joined &= gain >= gain[joined].mean() / 8
         first_row, last_row = np.flatnonzero(joined[1:] != joined[:-1]).reshape(-1, 2).T
         end = np.minimum.reduceat(np.where(joined, links, links.max()), first_row + 1)

@@ -11,12 +11,12 @@ from batchgen.engine.scheduler.items import Queries, plan_attention
 from batchgen.engine.scheduler.pace import choose_step_size
 from batchgen.engine.scheduler.queue import Queue
 from batchgen.engine.scheduler.radix import Node
-from batchgen.engine.scheduler.ragged import Longs, expand, pack, starts_of
+from batchgen.engine.scheduler.ragged import expand, pack, starts_of
 from batchgen.engine.scheduler.rows import Guided, Ticket
 from batchgen.engine.scheduler.running import Running
 from batchgen.engine.scheduler.slots import NO_SLOTS
 from batchgen.engine.speculation.policy import DraftPolicy
-from batchgen.engine.step import FREE, ROW_STATE, Drafting, Ints, Item, Limits, Plan, Token
+from batchgen.engine.step import FREE, ROW_STATE, Drafting, Ints, Item, Limits, Longs, Plan, Token
 
 
 class Planner:
@@ -32,7 +32,7 @@ class Planner:
         self.finished: list[Ints] = []  # outputs that lookup has yet to be told of
 
     def plan(self, paced: bool, min_chunk: int | None) -> tuple[Plan, Ticket] | None:
-        """`paced`: the queue holds all the work that has come, so a step's size can be chosen for it."""
+        """`paced`: the queue holds all of the job's work, so a step's size can be chosen for it."""
         preemptions, sizes = self._counters.preemptions, self._limits.full_sizes
         decoded, passes = self._plan_decode()
         num_decoded = int(decoded.sum())
@@ -61,7 +61,8 @@ class Planner:
         most, passes = rows.max_length - longest - 1, 0
         if len(at := np.flatnonzero((num_tokens > 0) & (rows.guided == Guided.ACTIVE))):
             forced = np.minimum(self._guidance.count_ahead(at), most[at])
-            forced = np.minimum(forced, np.maximum(room - starts_of(forced), 0))
+            # A little of the step is left for starting the rows that will fill the next one.
+            forced = np.minimum(forced, np.maximum(room - room // 64 - starts_of(forced), 0))
             num_tokens[at] += forced
             room -= int(forced.sum())
         if self._limits.speculate:
@@ -103,9 +104,12 @@ class Planner:
                 return fed
             fed[len(rows) - 1] = min(unfed, budget)
             budget, draws_left, fresh = budget - unfed, draws_left - 1, running.sample_at(-1).leaf
-        if admit and self._queue:
-            self.forecast.begin_step(rows)
-        while admit and self._queue and budget >= 0 and draws_left:
+        if not admit or not self._queue:
+            return fed
+        self.forecast.begin_step(rows)
+        # A given output is prompt that comes a step later. More than a step's worth would make all such rows crawl.
+        owed = int(((rows.max_length - rows.allocated) * rows.given).sum())
+        while self._queue and budget >= 0 and draws_left and owed < self._limits.full_sizes[-1]:
             sample = self._queue.peek()
             leaf = sample.leaf
             missing, taken = self._tree.cost_of(leaf)
@@ -119,6 +123,7 @@ class Planner:
             ):
                 break
             self._queue.pop(sample)
+            owed += steps - 1 if sample.is_given else 0
             self._guidance.prepare(sample)
             unfed = running.start(sample, repeat_last).unfed
             fed[len(rows) + len(running.new_rows) - 1] = min(unfed, budget)

@@ -12,6 +12,8 @@ from batchgen.engine.scheduler.ragged import common_length
 from batchgen.engine.scheduler.slots import NO_SLOTS, SlotPool
 from batchgen.engine.step import Ints
 
+MAX_UNWANTED = 1 << 16  # nodes; with millions, each of Python's full garbage collections would stall the GPU
+
 
 class Node:
     """A run of tokens. Its slots cover the start of the run, and it has any only if its ancestors are whole."""
@@ -69,7 +71,9 @@ class RadixTree:
         """Count samples as waiting at this node. Every `insert` and `adopt` is followed by this, if only with 0."""
         for node in leaf.upward():
             node.num_waiting += count
-            if not node.num_running and len(node.slots):
+            if not node.num_waiting and not len(node.slots):
+                self._shorten(node, 0)
+            elif not node.num_running and len(node.slots):
                 self._mark_idle(node)
 
     def cost_of(self, leaf: Node) -> tuple[int, int]:
@@ -111,9 +115,15 @@ class RadixTree:
             if len(node.slots):
                 self._num_idle_slots += len(node.slots)
                 self._mark_idle(node)
+        while len(self._unwanted) > MAX_UNWANTED:
+            self._evict(self._unwanted, self._num_idle_slots)
 
     def adopt(self, leaf: Node, below: Node, slots: Ints) -> None:
-        """Keep a running row's computed tokens from `below` to `leaf`, unless they are cached."""
+        """Keep a running row's computed tokens from `below` to `leaf`, unless they are cached.
+
+        Nothing is kept below a node that another running row holds, since that row may not have computed it yet.
+        """
+        keeping = True
         path = []
         for node in leaf.upward():
             if node is below:
@@ -121,24 +131,28 @@ class RadixTree:
             path.append(node)
         for node in reversed(path):
             own, slots = slots[: len(node.tokens)], slots[len(node.tokens) :]
-            self.pool.give(own[: len(node.slots)])
-            if len(own) > len(node.slots):
+            keeping = keeping and not node.num_running
+            self.pool.give(own[: len(node.slots)] if keeping else own)
+            if keeping and len(own) > len(node.slots):
                 self._num_idle_slots += len(own) - len(node.slots)
                 node.slots = np.concatenate([node.slots, own[len(node.slots) :]])
 
     def allocate(self, count: int) -> Ints:
         """Take slots, evicting no more than it must. The caller has checked `num_available`."""
         while (short := count - self.pool.num_free) > 0:
-            idle = self._unwanted or self._wanted
-            node = next(iter(idle))
-            evicted = min(short, len(node.slots))
-            self._num_idle_slots -= evicted
-            self._shorten(node, len(node.slots) - evicted)
-            if not len(node.slots):
-                del idle[node]
+            self._evict(self._unwanted or self._wanted, short)
         return self.pool.take(count)
 
+    def _evict(self, idle: OrderedDict[Node, None], most: int) -> None:
+        node = next(iter(idle))
+        evicted = min(most, len(node.slots))
+        self._num_idle_slots -= evicted
+        self._shorten(node, len(node.slots) - evicted)
+        if not len(node.slots):
+            del idle[node]
+
     def _shorten(self, node: Node, num_slots: int) -> None:
+        """A node that is left with no slots leaves the tree, unless a sample waits for it."""
         self.pool.give(node.slots[num_slots:])
         node.slots = node.slots[:num_slots]
         if not num_slots and not node.num_waiting and node.parent:

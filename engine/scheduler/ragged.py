@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Longs = NDArray[np.int64]
+from batchgen.engine.step import Ints, Longs
 
 
 def starts_of(counts: Longs) -> Longs:
@@ -17,7 +17,7 @@ def expand(counts: Longs) -> tuple[Longs, Longs]:
     return runs, np.arange(len(runs)) - starts_of(counts)[runs]
 
 
-def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+def common_length(a: Ints, b: Ints) -> int:
     size = min(len(a), len(b))
     if not size:
         return 0
@@ -26,7 +26,7 @@ def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     return first if differs[first] else size
 
 
-def pack(*columns: Longs | NDArray[np.bool_] | int) -> NDArray[np.int32]:
+def pack(*columns: Longs | NDArray[np.bool_] | int) -> Ints:
     """[length of the first column, columns]"""
     packed = np.empty((np.size(columns[0]), len(columns)), np.int32)
     for index, column in enumerate(columns):

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.request import Logprobs
-from batchgen.engine.scheduler.ragged import Longs
-from batchgen.engine.step import Ints
+from batchgen.engine.step import Ints, Longs
 
 
 class Records:
@@ -29,6 +28,6 @@ class Records:
 
 
 def _widen(array: NDArray[Any], width: int) -> NDArray[Any]:
-    wider = np.empty((len(array), width), array.dtype)  # costs no memory until it is written
+    wider = np.empty((len(array), width), array.dtype)
     wider[:, : array.shape[1]] = array
     return wider

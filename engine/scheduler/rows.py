@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from batchgen.engine.constraints.guide import GrammarGuide, Guide
 from batchgen.engine.request import Logprobs, Sampling
 from batchgen.engine.scheduler.radix import Node
-from batchgen.engine.scheduler.ragged import Longs
+from batchgen.engine.step import Longs
 
 POOLINGS = (None, "last", "mean", "weightedmean")
 
@@ -123,7 +123,8 @@ class Rows:
 
     @classmethod
     def of(cls, rows: list[Row]) -> "Rows":
-        return cls(*np.array(rows, np.int64).reshape(-1, len(Row._fields)).T.copy())
+        columns = np.array(rows, np.int64).reshape(-1, len(Row._fields)).T.copy()
+        return cls(**dict(zip(Row._fields, columns, strict=True)))
 
     def __len__(self) -> int:
         return len(self.serial)

@@ -7,12 +7,15 @@ import numpy as np
 from batchgen.engine.request import Logprobs
 from batchgen.engine.scheduler.queue import Queue
 from batchgen.engine.scheduler.radix import Node, RadixTree
-from batchgen.engine.scheduler.ragged import Longs, common_length, expand
+from batchgen.engine.scheduler.ragged import common_length, expand
 from batchgen.engine.scheduler.records import Records
 from batchgen.engine.scheduler.rows import POOLINGS, Row, Rows, Sample
 from batchgen.engine.scheduler.slots import NO_SLOTS, Mirror, Table
 from batchgen.engine.scheduler.states import device_state, logit_edits
-from batchgen.engine.step import Ints, Limits
+from batchgen.engine.step import Ints, Limits, Longs
+
+HEADROOM = 1024
+NEW_ENTRIES = 1 << 22  # in one step, since each is copied to the device
 
 
 class Running:
@@ -28,6 +31,7 @@ class Running:
         self._free_rows = list(range(limits.max_rows, 0, -1))
         self._serials = count()
         self._newest_slots = NO_SLOTS
+        self._live = self._new_entries = 0  # of the table, counting the rows that start in this step
 
     def sample_at(self, index: int) -> Sample:
         return self.samples[int(self.rows.serial[index])]
@@ -48,13 +52,21 @@ class Running:
         return self.records.read(slots, sample.sampling.logprobs, sample.logprobs)
 
     def has_room(self, sample: Sample) -> bool:
-        """Whether there is a device row and a run in the table."""
-        rows, needed = self.rows, sample.max_length + 2 * sample.num_edits
-        # Compacting a table that is mostly live would have to be done again at once.
-        if self.table.room < needed and not self.new_rows and rows.capacity.sum() <= len(self.table.values) // 2:
+        """Whether there is a device row, and a run in the half of the table that is not kept for growth."""
+        needed = 2 * sample.num_edits + _capacity(sample.leaf.end, sample.prompt_length, sample.max_length)
+        if not self.new_rows:
+            self._live, self._new_entries = int(self.rows.capacity.sum()), 0
+        if not self._free_rows or self._live + needed > len(self.table.values) // 2 or self._new_entries > NEW_ENTRIES:
+            return False
+        if not self.new_rows:
+            self._make_room(needed)
+        return self.table.room >= needed
+
+    def _make_room(self, needed: int) -> None:
+        if self.table.room < needed:
+            rows = self.rows
             starts = self.table.compact(rows.table - rows.header, rows.header + rows.allocated, rows.capacity)
             rows.table = starts + rows.header
-        return bool(self._free_rows) and self.table.room >= needed
 
     def start(self, sample: Sample, repeat_last: bool) -> Row:
         """Give a waiting sample its slots. It joins `rows` at the next `take_in`.
@@ -69,7 +81,9 @@ class Running:
             unfed += len(node.tokens) - cached
         header, in_tree = logit_edits(sample), leaf.end - repeat_last
         entries = np.concatenate([header, prompt_slots[:in_tree], self.tree.allocate(1 + repeat_last)])
-        slots, capacity = entries[len(header) :], len(header) + sample.max_length
+        slots = entries[len(header) :]
+        capacity = len(header) + _capacity(leaf.end, sample.prompt_length, sample.max_length)
+        self._live, self._new_entries = self._live + capacity, self._new_entries + len(entries)
         if repeat_last:
             self.tokens.write(slots[-2:-1], leaf.tokens[-1:])
         if not self.new_rows:
@@ -107,9 +121,16 @@ class Running:
         self.new_rows, self.new_states = [], []
 
     def grow(self, extra: Longs) -> None:
+        rows = self.rows
+        for full in np.flatnonzero(rows.header + rows.allocated + extra > rows.capacity).tolist():
+            header, length = int(rows.header[full]), int(rows.allocated[full] + extra[full])
+            capacity = header + _capacity(length, int(rows.prompt_length[full]), self.sample_at(full).max_length)
+            self._make_room(capacity)
+            entries = self.table.values[rows.table[full] - header : rows.table[full] + rows.allocated[full]].copy()
+            rows.table[full], rows.capacity[full] = self.table.append(entries, capacity) + header, capacity
         index, place = expand(extra)
-        self.table.write((self.rows.table + self.rows.allocated)[index] + place, self.tree.allocate(len(index)))
-        self.rows.allocated += extra
+        self.table.write((rows.table + rows.allocated)[index] + place, self.tree.allocate(len(index)))
+        rows.allocated += extra
 
     def end(self, indices: Longs, to_cache: list[int]) -> None:
         """Slots are free at once: whatever reuses them is queued on the device behind the step that still has them."""
@@ -146,3 +167,8 @@ class Running:
             self.tree.release(leaf, num_computed)
         self._free_rows += rows.row[indices].tolist()
         self.rows = rows.select(np.delete(np.arange(len(rows)), indices))
+
+
+def _capacity(length: int, prompt_length: int, max_length: int) -> int:
+    """Entries for a run. Reserving all of a generous max_tokens would let few rows run."""
+    return min(length + max(HEADROOM, length - prompt_length), max_length)

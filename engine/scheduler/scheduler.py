@@ -24,6 +24,7 @@ class Scheduler:
     def __init__(self, limits: Limits, grammars: Grammars) -> None:
         self.limits = limits
         self.counters = Counters()
+        self.more_to_come = False
         self.outbox = Outbox()
         self.tree = RadixTree(limits.num_slots)
         self.running = Running(self.tree, limits)
@@ -53,7 +54,7 @@ class Scheduler:
             self._queue.push(samples)
             if samples[0].sampling.watched:
                 self._collector.watched.update(((sample.request_id, sample.number), sample) for sample in samples)
-        return self.planner.plan(not self._intake, min_chunk)
+        return self.planner.plan(not self._intake and not self.more_to_come, min_chunk)
 
     def extras(self, ticket: Ticket) -> Extras | None:
         """What a step's draws need beyond plain sampling. Ask once the step before it has been collected."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from batchgen.engine.scheduler.ragged import Longs, expand, starts_of
-from batchgen.engine.step import RESERVED_ENTRIES, Ints
+from batchgen.engine.scheduler.ragged import expand, starts_of
+from batchgen.engine.step import RESERVED_ENTRIES, Ints, Longs
 
 NO_SLOTS: Ints = np.empty(0, np.int32)
 

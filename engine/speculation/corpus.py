@@ -24,8 +24,7 @@ class Corpus:
         self._ring.zero_()
 
     def add(self, tokens: Tensor) -> None:
-        """Outputs, end to end. A match across two of them is just a poor guess."""
-        tokens = tokens[-SIZE:]
+        """Outputs, end to end, at most SIZE tokens. A match across two of them is just a poor guess."""
         places = torch.arange(self._end, self._end + len(tokens), dtype=torch.int32, device=tokens.device) % SIZE
         self._end = (self._end + len(tokens)) % SIZE
         self._ring[places] = tokens

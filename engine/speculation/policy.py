@@ -1,11 +1,8 @@
 """How many drafts each row verifies in a step."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchgen.engine.step import MAX_DRAFTS, MAX_MATCH, NUM_MATCH_KINDS, Limits
-
-Longs = NDArray[np.int64]
+from batchgen.engine.step import MAX_DRAFTS, NUM_MATCH_KINDS, Limits, Longs, is_full_match
 
 MEMORY = 0.98  # of the counts, from one step to the next
 CAUTION = 1.15  # drafts are taken to cost this many times what was measured, so that a doubtful gain is left alone
@@ -39,7 +36,7 @@ class DraftPolicy:
         if not self._has_head:
             return drafts, 0
         # All the rows make every pass together, so there are only as many as a good share of them wants.
-        needs_head = (drafts > 0) & (matches % (MAX_MATCH + 1) < MAX_MATCH)
+        needs_head = (drafts > 0) & ~is_full_match(matches)
         passes = int(np.quantile(drafts[needs_head], 0.6)) if needs_head.any() else 0
         return np.where(needs_head, np.minimum(drafts, passes), drafts), passes
 

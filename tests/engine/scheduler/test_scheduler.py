@@ -9,7 +9,7 @@ import pytest
 from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.loop import Loop
 from batchgen.engine.request import Finish, Sampling
-from batchgen.engine.scheduler import items
+from batchgen.engine.scheduler import items, radix, running
 from batchgen.engine.scheduler.states import SAMPLE_STRIDE
 from batchgen.engine.step import Costs, Limits
 from tests.engine.drive import generate, make_requests, unpack
@@ -26,7 +26,7 @@ ROOMY = Limits(
     parallel_items=16,
     max_parts=1024,
     speculate=False,
-    has_head=True,
+    has_output_head=True,
     costs=Costs(step=100, read=0.1),
 )
 
@@ -35,6 +35,7 @@ ROOMY = Limits(
 def short_spans(monkeypatch):
     monkeypatch.setattr(items, "MIN_SHARED", 2)
     monkeypatch.setattr(items, "MIN_PIECE", 4)
+    monkeypatch.setattr(running, "HEADROOM", 2)
 
 
 def make_loop(limits, min_chunk=None):
@@ -49,12 +50,12 @@ def random_prompts(rng, count):
     return prompts[1:]
 
 
-def random_sampling(rng):
+def random_sampling(rng, vocab):
     if rng.random() < 0.2:
         return Sampling(1, logprobs=0, forced=tuple(tuple(rng.choices([0, 1], k=rng.randint(1, 25))) for _ in range(3)))
     return Sampling(
         rng.randint(1, 30),
-        stop_token_ids=rng.choice([frozenset({11}), frozenset()]),
+        stop_token_ids=rng.choice([frozenset(range(11, vocab)), frozenset()]),
         logit_bias=rng.choice([(), ((1, 0.0),)]),
         logprobs=rng.choice([None, 0]),
         cache_output=rng.random() < 0.3,
@@ -86,12 +87,14 @@ def check_slots(scheduler):
 @pytest.mark.parametrize("seed", range(120))
 def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monkeypatch):
     rng = random.Random(seed)
-    size = rng.choice([3, 8, 40])
+    size, num_slots = rng.choice([3, 8, 40]), rng.choice([72, 100, 400])
+    monkeypatch.setattr(radix, "MAX_UNWANTED", rng.choice([3, 1000]))
+    monkeypatch.setattr(running, "NEW_ENTRIES", rng.choice([30, 1000]))
     limits = replace(
         ROOMY,
-        num_slots=rng.choice([72, 100, 400]),
+        num_slots=num_slots,
         max_rows=rng.randint(1, size),
-        table_size=rng.choice([160, 2000]),
+        table_size=8 * num_slots,
         vocab_size=rng.choice([2, 2, 12]),
         full_sizes=(size // 2 + 1, size),
         item_tokens=rng.choice([1, 3, 8]),
@@ -105,7 +108,7 @@ def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monk
     for step in range(20_000):
         if step in (0, 5, 40):
             prompts = random_prompts(rng, 8)
-            sampling = [random_sampling(rng) for _ in prompts]
+            sampling = [random_sampling(rng, limits.vocab_size) for _ in prompts]
             n = [rng.choice([1, 1, 3]) for _ in prompts]
             loop.submit(make_requests(prompts, sampling, n, first_id=next_id))
             for prompt, settings, count in zip(prompts, sampling, n, strict=True):
@@ -169,6 +172,28 @@ def test_prompts_are_spread_over_the_longest_rows_steps():
     generate(loop, prompts, [Sampling(2)] * 49 + [Sampling(60)])
     assert loop.counters.steps <= 62
     assert np.median(loop.device.step_sizes) >= 16
+
+
+def test_steps_stay_full_while_more_is_to_come():
+    loop = make_loop(replace(ROOMY, vocab_size=50, full_sizes=(16, 32, 256)))
+    loop.expect_more(True)
+    generate(loop, [[first] * 30 for first in range(50)], [Sampling(2)] * 49 + [Sampling(300)])
+    assert loop.device.step_sizes[:5] == [256] * 5
+
+
+def test_a_generous_max_tokens_does_not_limit_the_rows_that_run():
+    loop = make_loop(replace(ROOMY, vocab_size=50, table_size=4000))
+    generate(loop, [[first] for first in range(50)], Sampling(390, stop_token_ids=frozenset(range(5))))
+    assert loop.device.step_sizes[0] == 50
+
+
+def test_long_given_outputs_are_fed_in_a_few_full_steps_each():
+    loop = make_loop(replace(ROOMY, vocab_size=50))
+    loop.submit(make_requests([[first] for first in range(40)], Sampling(1, forced=((1,) * 60,))))
+    while loop.busy:
+        loop.step()
+        assert len(loop.scheduler.running.rows) < 16
+    assert np.median(loop.device.step_sizes) > 200
 
 
 def test_rows_that_cannot_fit_end_as_errors_with_both_counts():
