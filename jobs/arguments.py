@@ -1,6 +1,8 @@
 """The options of the commands that run a model, and where each one's value came from."""
 
 import difflib
+import json
+import os
 import re
 import tomllib
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from batchgen.jobs.options import DEFAULT_MODEL, Options
+from batchgen.jobs.options import DEFAULT_MODEL, Options, applies
 
 
 class _Text(click.ParamType):
@@ -25,6 +27,47 @@ class _Text(click.ParamType):
 
 class _Columns(_Text):
     name = "col,..."
+
+
+class _TextOrFile(_Text):
+    name = "text|@file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if value.startswith("@"):
+            value = self._read(value[1:], param, ctx).removesuffix("\n")  # editors end a file with one
+        return super().convert(value, param, ctx)
+
+    def _read(self, path: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+                return file.read()
+        except OSError as error:
+            self.fail(f"cannot read {path}: {error.strerror}", param, ctx)
+        except ValueError:
+            self.fail(f"{path} is not text in UTF-8", param, ctx)
+
+
+class _Schema(_TextOrFile):
+    name = "file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        is_inline = value.lstrip().startswith("{")
+        text = _Text.convert(self, value if is_inline else self._read(value.removeprefix("@"), param, ctx), param, ctx)
+        try:
+            json.loads(text)
+        except (ValueError, RecursionError) as error:
+            self.fail(f"{'it' if is_inline else value} is not valid JSON: {error}", param, ctx)
+        return text
+
+
+class _Labels(_Text):
+    name = "a,b,c"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        text = super().convert(value, param, ctx)
+        if not re.match(r'\s*\[\s*"', text):
+            return tuple(label.strip() for label in text.split(","))
+        return text  # a JSON list, which is checked as a row's own would be
 
 
 class _Size(click.ParamType):
@@ -72,6 +115,8 @@ def _read_config(context: click.Context, _: click.Parameter, path: str | None) -
             raise click.UsageError(
                 f"{path}: `{key}` is not an option." + "".join(f" Did you mean `{c}`?" for c in close)
             )
+        if (name, type(value)) in (("choices", list), ("json_schema", dict)):
+            value = json.dumps(value, default=str)
         values = value if isinstance(value, list) and known[name].multiple else [value]
         if any(isinstance(item, list | dict) for item in values):
             raise click.UsageError(f"{path}: `{key}` takes plain values, as on the command line.")
@@ -81,14 +126,18 @@ def _read_config(context: click.Context, _: click.Parameter, path: str | None) -
     return path
 
 
-def model_options() -> list[click.Parameter]:
-    """Those that `run` and `bench` share."""
+def model_options(task: str | None = None) -> list[click.Parameter]:
+    """Those that a task's command shares with `bench`, which has them all."""
     count = click.IntRange(min=1)
-    return [
+    options: list[click.Parameter] = [
         _option("--config", metavar="FILE", is_eager=True, callback=_read_config, help="A TOML file of these options."),
         _option("--model", type=_Text(), help=f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}]"),
         _option("--revision", type=_Text(), help="The model's branch, tag or commit on the Hub."),
         _option("--prompt-column", type=_Text(), metavar="COL", help="The column that holds the prompts."),
+        _option("--continuation-column", type=_Text(), metavar="COL", help="What to score.  [default: continuation]"),
+        _option("--template", type=_TextOrFile(), help="Make each prompt with Jinja over the row's columns."),
+        _option("--system", type=_TextOrFile(), help="A system message, also Jinja, for rows that have none."),
+        _option("--thinking", type=click.Choice(["on", "off"]), help="For a model that can think before it answers."),
         _option("--settings-from", type=_Columns(), multiple=True, help="Columns that hold a row's own settings."),
         _option("--raw", is_flag=True, help="Send `prompt` as it is, without the chat template."),
         _option(
@@ -97,6 +146,7 @@ def model_options() -> list[click.Parameter]:
             help="For a prompt over the context: an error row (the default), or cut out its middle.",
         ),
         _option("--max-tokens", type=int, help="The longest output.  [default: the model's, or 4096]"),
+        _option("--min-tokens", type=int, help="Allow no end token before this many others."),
         _option("--temperature", type=float, help="0 is greedy.  [default: the model's, or 0]"),
         _option("--top-p", type=float, help="Sample from the likeliest tokens that make up this share."),
         _option("--top-k", type=int, help="Sample from this many likeliest tokens."),
@@ -104,6 +154,13 @@ def model_options() -> list[click.Parameter]:
         _option("-n", type=int, help="Samples for each row.  [default: 1]"),
         _option("--seed", type=int, help="Mixed with each row's key.  [default: 0]"),
         _option("--stop", type=_Text(), multiple=True, help="End an output before this text. May be repeated."),
+        _option("--repetition-penalty", type=float, help="Above 1, it discourages the prompt's and output's tokens."),
+        _option("--frequency-penalty", type=float, help="Taken off a token's logit for each time it was output."),
+        _option("--presence-penalty", type=float, help="Taken off a token's logit once it was output."),
+        _option("--logprobs", type=int, metavar="K", help="Write each token's log-probability, and the K likeliest."),
+        _option("--json-schema", type=_Schema(), help="Answer in JSON of this schema, also typed in `parsed`."),
+        _option("--regex", type=_Text(), help="Answer with text that matches this as a whole."),
+        _option("--choices", type=_Labels(), help="Answer with one of these labels, and give each one's probability."),
         _option("--keep", type=_Columns(), multiple=True, help="Input columns to copy to the results."),
         _option("--token-ids", is_flag=True, help="Also write the output's token ids."),
         _option("--limit", type=count, metavar="ROWS", help="Do only the input's first rows."),
@@ -118,6 +175,7 @@ def model_options() -> list[click.Parameter]:
         _option("--draft", type=_Text(), metavar="MODEL", help="An EAGLE head for the model: a Hub name or a folder."),
         _option("--random-weights", is_flag=True, help="Load no weights, for timing a model's shape."),
     ]
+    return [option for option in options if task is None or applies(str(option.name), task)]
 
 
 def run_options() -> list[click.Parameter]:
@@ -143,7 +201,7 @@ def to_options(context: click.Context, values: dict[str, Any]) -> Options:
     given = {
         name: origins[source](name) for name in values if (source := context.get_parameter_source(name)) in origins
     }
-    for name in ("keep", "settings_from"):
+    for name in values.keys() & {"keep", "settings_from"}:
         columns = (column.strip() for text in values[name] for column in text.split(","))
         values[name] = tuple(dict.fromkeys(filter(None, columns)))
     return Options(inputs, **{name: values[name] for name in given}, origins=given)

@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -16,6 +16,7 @@ import click
 from batchgen.jobs.arguments import model_options, run_options, to_options
 from batchgen.jobs.report_commands import export, status
 from batchgen.jobs.signals import Stop, run_until_stopped
+from batchgen.jobs.train_draft import train_draft
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater
 
 if TYPE_CHECKING:
@@ -36,20 +37,40 @@ class _NoPandas:
             raise ModuleNotFoundError("batchgen's command line does without pandas", name=name)
 
 
-@click.group(commands=[status, export], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[status, export, train_draft], context_settings={"help_option_names": ["-h", "--help"]})
 def batchgen() -> None:
     """Offline batch jobs for language models."""
 
 
-@batchgen.command(params=[*run_options(), *model_options()])
+@batchgen.command(params=[*run_options(), *model_options("generate")])
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.pass_context
-def run(context: click.Context, dry_run: bool, **values: Any) -> None:
+def run(context: click.Context, **values: Any) -> None:
     """Generate an answer for each row of INPUT: Parquet or JSONL files, folders, globs or URLs.
 
     The same command resumes a run. Each option can also be a variable, such as BATCHGEN_MAX_TOKENS.
     """
-    options, launch = to_options(context, values), context.obj
+    _run_task("generate", context, **values)
+
+
+@batchgen.command(params=[*run_options(), *model_options("score")])
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.pass_context
+def score(context: click.Context, **values: Any) -> None:
+    """Give the log-probability of each row's `continuation` after its prompt."""
+    _run_task("score", context, **values)
+
+
+@batchgen.command(params=[*run_options(), *model_options("embed")])
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.pass_context
+def embed(context: click.Context, **values: Any) -> None:
+    """Give a vector for each row, pooled as the model's own files say."""
+    _run_task("embed", context, **values)
+
+
+def _run_task(task: str, context: click.Context, dry_run: bool, **values: Any) -> None:
+    options, launch = replace(to_options(context, values), task=task), context.obj
     stop = Stop(math.inf if options.max_runtime is None else launch.started + options.max_runtime)
 
     def job() -> None:
@@ -67,6 +88,12 @@ def run(context: click.Context, dry_run: bool, **values: Any) -> None:
 
 @batchgen.command(params=model_options())
 @click.argument("inputs", metavar="[FILE]...", nargs=-1)
+@click.option(
+    "--task",
+    type=click.Choice(["generate", "score", "embed"]),
+    envvar="BATCHGEN_TASK",
+    help="Time the work of `run` (the default), `score` or `embed`.",
+)
 @click.option("--json", "as_json", is_flag=True, envvar="BATCHGEN_JSON", help="Print one JSON object.")
 @click.option(
     "--profile", is_flag=True, envvar="BATCHGEN_PROFILE", help="Split each job's seconds by kind of GPU work."

@@ -14,7 +14,7 @@ from batchgen.pipeline.distinct import DistinctTokens
 from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.job_input import JobInput
 from batchgen.pipeline.locations import locate
-from batchgen.pipeline.results import ResultTables
+from batchgen.pipeline.requests import scores_labels
 from batchgen.pipeline.rows import Row, RowMaker
 
 _SHOWN_CHARACTERS = 2000
@@ -32,8 +32,8 @@ class _Tally:
     def add(self, rows: list[Row]) -> None:
         self._distinct.add([row.tokens for row in rows if not row.error])
         for row in rows:
-            self._rows += 1
-            self._results += row.settings.n
+            self._rows += row.samples[0] == 0
+            self._results += len(row.samples)
             if row.error:
                 self._failed += 1
                 self._errors.add(row, row.error)
@@ -42,7 +42,13 @@ class _Tally:
             self._truncated += row.truncated
             self._prompt_tokens += row.prompt_tokens
             self._longest = max(self._longest, row.prompt_tokens)
-            self._output_tokens += row.settings.n * min(row.settings.max_tokens, self._max_context - row.prompt_tokens)
+            self._output_tokens += len(row.samples) * self._longest_output(row)
+
+    def _longest_output(self, row: Row) -> int:
+        given = max(map(len, row.scored), default=0)
+        if row.settings.task != "generate" or scores_labels(row):
+            return given
+        return min(row.settings.max_tokens + given, self._max_context - row.prompt_tokens)
 
     def lines(self) -> list[str]:
         distinct = min(self._distinct.count, self._prompt_tokens)
@@ -62,8 +68,6 @@ def dry_run(options: Options) -> None:
     console = Console(options.quiet)
     plan = make_plan(options)
     click.echo("\n".join(plan.describe()))
-    for warning in plan.warnings():
-        console.warn(warning)
     job_input = JobInput(job_files(plan, console)[0], plan.rows, options.limit)
     census = job_input.census()
     census.check(plan.rows, census.types)
@@ -71,7 +75,7 @@ def dry_run(options: Options) -> None:
     for arrival in job_input.arrivals(RowMaker(plan.model, plan.rows, datetime.now()), lambda: None, console.warn):
         tally.add(arrival.rows)
 
-    schema = ResultTables(plan.rows.carried, census.types, plan.token_ids).schema
+    schema = plan.tables(census.types).schema
     lines = [*(_prompt(plan, tally.first) if tally.first else []), "", *tally.lines(), ""]
     lines.append(f"Columns of {locate(output_url(plan)).name}:")
     click.echo("\n".join(lines + [f"  {field.name}: {field.type}" for field in schema]))

@@ -39,8 +39,10 @@ class Feeder:
 
     def collect(self, timeout: float) -> list[Completion]:
         """The samples that have ended, waiting up to `timeout` for the engine's first word."""
-        completions, to_stop = self._in_flight.collect(self._engine.receive(timeout))
+        completions, to_stop, to_submit = self._in_flight.collect(self._engine.receive(timeout))
         self._engine.stop(to_stop)
+        if to_submit:
+            self._engine.submit(to_submit)
         return completions + self.take_failures()
 
     def take_failures(self) -> list[Completion]:

@@ -121,7 +121,7 @@ class _Run:
         return self._feeder.is_done(len(self._held)) and self._writing is not None
 
     def _collect(self) -> None:
-        results = self._engine.receive(_POLL_SECONDS)
+        completions = self._feeder.collect(_POLL_SECONDS)
         if self._engine.info and not self._engine_checked:
             info, self._engine_checked = self._engine.info, True
             self._output.resolve({"dtype": info.dtype})
@@ -129,9 +129,7 @@ class _Run:
                 f"{'engine':<15}{info.device}, {info.dtype}, a context of {info.max_context:,} tokens, "
                 f"KV memory for {info.kv_tokens:,}"
             )
-        completions, to_stop = self._in_flight.collect(results)
-        self._engine.stop(to_stop)
-        self._held += completions + self._feeder.take_failures()
+        self._held += completions
 
     def _note_what_is_known(self) -> None:
         if not self._census.done():
@@ -151,7 +149,7 @@ class _Run:
         plan, output = self._plan, self._output
         types = {field.name: field.type for field in output.remember_schema(pa.schema(census.types), "input_types")}
         census.check(plan.rows, types)
-        tables = ResultTables(plan.rows.carried, types, plan.token_ids)
+        tables = plan.tables(types)
         self._writing = tables, output.start_writing(output.remember_schema(tables.schema), plan.options.commit_every)
         output.record_sizes({s: (survey.rows, output.recorded(s).results) for s, survey in census.surveys.items()})
         self._progress.set_size(census.rows, census.rows_left)

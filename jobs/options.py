@@ -6,6 +6,20 @@ from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop")
+# Folders from before these existed have none in their manifests, which reads as "not set".
+EXTRAS = (
+    *("min_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "logprobs"),
+    *("json_schema", "regex", "choices"),
+)
+_ONLY_FOR = {
+    **dict.fromkeys((*SAMPLING, *EXTRAS, "seed", "settings_from", "token_ids", "speculate", "draft"), ("generate",)),
+    **dict.fromkeys(("system", "thinking"), ("generate", "score")),
+    "continuation_column": ("score",),
+}
+
+
+def applies(option: str, task: str) -> bool:
+    return task in _ONLY_FOR.get(option, (task,))
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,7 @@ class Options:
     revision: str | None = None
 
     prompt_column: str | None = None
+    continuation_column: str = "continuation"
     settings_from: tuple[str, ...] = ()
     template: str | None = None  # the text itself, like `system`; only the command line reads @FILE
     system: str | None = None

@@ -1,18 +1,27 @@
 """Combines the options with the model's own settings, and refuses what cannot work, before anything is written."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from batchgen.engine.model.families import check_supported
 from batchgen.engine.request import EngineOptions
-from batchgen.jobs.options import SAMPLING, Options
-from batchgen.pipeline.errors import BatchgenError, UsageError
+from batchgen.jobs.options import EXTRAS, SAMPLING, Options, applies
+from batchgen.pipeline.errors import BatchgenError, RowError, UsageError
 from batchgen.pipeline.input.block import plain_name
+from batchgen.pipeline.model.chat import template_reads
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.prompts import PromptOptions
+from batchgen.pipeline.prompt_cells import PromptOptions
+from batchgen.pipeline.results import ResultTables
 from batchgen.pipeline.rows import RowOptions
-from batchgen.pipeline.settings import RowError, Settings, checked, from_generation_config
+from batchgen.pipeline.settings import SETTING_NAMES, Settings, checked, from_generation_config, override
+from batchgen.pipeline.templates import RowTemplate
+from batchgen.pipeline.thinking import Thoughts
+
+_SHOWN_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
@@ -42,18 +51,29 @@ class Plan:
     def token_ids(self) -> bool:
         return self.options.token_ids or not self.model.has_tokenizer
 
+    def tables(self, types: Mapping[str, pa.DataType]) -> ResultTables:
+        """`types` are those of the input's census."""
+        return ResultTables(self.model, self.rows, types, self.token_ids)
+
     def manifest(self) -> dict[str, Any]:
         """All that decides the results, but for the precision, which only the engine knows."""
-        options, prompts = self.options, self.rows.prompts
+        options, prompts, defaults = self.options, self.rows.prompts, self.rows.defaults
         return {
             **self.model.identity,
+            "command": None if options.task == "generate" else options.task,
             "random-weights": options.random_weights,
             "prompt-column": prompts.column and plain_name(prompts.column),
+            "continuation-column": self.rows.continuation and plain_name(self.rows.continuation),
+            "template": options.template,
+            "system": options.system,
+            "thinking": options.thinking,
             "settings-from": sorted(map(plain_name, options.settings_from)),
             "raw": options.raw,
             "on-too-long": options.on_too_long,
             "max-context (the truncation length)": prompts.max_context if prompts.truncate else None,
-            **{name.replace("_", "-"): getattr(self.rows.defaults, name) for name in SAMPLING},
+            **{name.replace("_", "-"): getattr(defaults, name) for name in SAMPLING},
+            **{name.replace("_", "-"): value for name, value in self._extras().items()},
+            "temperature (for choices)": (defaults.choices and defaults.choice_temperature) or None,
             "seed": options.seed,
             "keep": options.keep,
             "token-ids": self.token_ids,
@@ -62,43 +82,47 @@ class Plan:
     def describe(self) -> list[str]:
         """The model and each setting in force, with its origin."""
         options, model = self.options, self.model
-        values = {
-            "model": f"{model.name} at {model.revision[:8]}" if model.revision else model.name,
-            **{name: getattr(self.rows.defaults, name) for name in SAMPLING},
-            "seed": options.seed,
-        }
+        values: dict[str, Any] = {"model": f"{model.name} at {model.revision[:8]}" if model.revision else model.name}
+        if options.task == "generate":
+            values |= {name: getattr(self.rows.defaults, name) for name in SAMPLING}
+            values |= self._extras() | {"seed": options.seed}
         values |= {name: getattr(options, name) for name in options.origins if name not in (*values, "output")}
         origins = {**options.origins, **self.origins}
+        if options.task == "embed":
+            values["pooling"] = model.pooling.mode + ", normalised" * model.pooling.normalize
+            origins["pooling"] = "modules.json" if (model.folder / "modules.json").exists() else "default"
         return [
-            f"{name.replace('_', '-'):<15}{list(value) if isinstance(value, tuple) else value}"
-            f"  ({origins.get(name, 'default')})"
+            f"{name.replace('_', '-'):<14} {_in_one_line(name, value)}  ({origins.get(name, 'default')})"
             for name, value in values.items()
         ]
 
-    def warnings(self) -> list[str]:
-        penalty = self.model.generation_config.get("repetition_penalty")
-        if penalty in (None, 1):
-            return []
-        return [f"The model's generation_config.json has repetition_penalty {penalty}, which is not applied."]
+    def _extras(self) -> dict[str, Any]:
+        """Those that are in force."""
+        values = {name: getattr(self.rows.defaults, name) for name in EXTRAS}
+        return {name: value for name, value in values.items() if value != Settings._field_defaults[name]}
 
 
 def make_plan(options: Options, model: Model | None = None) -> Plan:
+    """`model` is that of the options, if the caller has it already."""
     try:
-        given = checked({name: getattr(options, name) for name in SAMPLING})
+        given = checked({name: getattr(options, name) for name in (*SAMPLING, *EXTRAS)})
+        _check_together(options, given)
+        templates = {
+            name: RowTemplate(f"--{name}", source)
+            for name in ("template", "system")
+            if (source := getattr(options, name)) is not None
+        }
+        if "template" in templates and not templates["template"].columns:
+            raise UsageError("--template names no column, so all prompts would be equal. Write one as {{ name }}.")
+        model = model or Model(options.model, options.revision)
+        check_supported(model.config)
+        suggested = _suggested(model) if options.task == "generate" else {}
+        defaults = override(Settings(**suggested, task=options.task), given, model)
+        if options.task == "embed":
+            _ = model.pooling
     except RowError as error:
         raise UsageError(f"{error}.") from None
-    for column in options.settings_from:
-        if plain_name(column) not in Settings._fields:
-            raise UsageError(f"--settings-from: `{column}` is not one of the settings, {', '.join(Settings._fields)}.")
-
-    model = model or Model(options.model, options.revision)
-    check_supported(model.config)
-    if given.get("stop") and not model.has_tokenizer:
-        raise UsageError(f"--stop needs a tokenizer, and {model.name} has none.")
-    try:
-        suggested = from_generation_config(model.generation_config)
-    except RowError as error:
-        raise BatchgenError(f"In the generation_config.json of {model.name}, {error}.") from None
+    _check_chat(options, model)
 
     origins = dict.fromkeys(suggested, "generation_config.json")
     origins |= {name: options.origins.get(name, "option") for name in given}
@@ -107,6 +131,47 @@ def make_plan(options: Options, model: Model | None = None) -> Plan:
         column=options.prompt_column,
         raw=options.raw,
         truncate=options.on_too_long == "truncate",
+        thinking=None if options.thinking is None else options.thinking == "on",
+        **templates,
     )
-    rows = RowOptions(prompts, Settings(**suggested | given), options.settings_from, options.keep)
+    continuation = options.continuation_column if options.task == "score" else None
+    rows = RowOptions(prompts, defaults, options.settings_from, options.keep, continuation)
     return Plan(options, model, rows, origins)
+
+
+def _in_one_line(name: str, value: Any) -> str:
+    if name not in ("template", "system", "json_schema", "regex", "choices"):
+        return str(list(value) if isinstance(value, tuple) else value)
+    text = repr(list(value) if isinstance(value, tuple) else value)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
+def _check_together(options: Options, given: dict[str, Any]) -> None:
+    for column in options.settings_from:
+        if plain_name(column) not in SETTING_NAMES:
+            raise UsageError(f"--settings-from: `{column}` is not one of the settings, {', '.join(SETTING_NAMES)}.")
+    for name in (*given, *filter(vars(options).get, ("settings_from", "token_ids", "system", "thinking"))):
+        if not applies(name, options.task):
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to `{options.task}`.")
+    if options.template and options.prompt_column:
+        raise UsageError("--template makes the prompt, so it does not go with --prompt-column.")
+    if options.system and options.raw:
+        raise UsageError("--system needs the chat template, which --raw leaves out.")
+
+
+def _suggested(model: Model) -> dict[str, Any]:
+    try:
+        return from_generation_config(model.generation_config)
+    except RowError as error:
+        raise BatchgenError(f"In the generation_config.json of {model.name}, {error}.") from None
+
+
+def _check_chat(options: Options, model: Model) -> None:
+    if options.system and not (model.tokenizer and model.tokenizer.chat_template):
+        raise UsageError(f"--system needs a chat template, and {model.name} has none. Put the text in --template.")
+    tokenizer = model.tokenizer if options.thinking else None
+    if options.thinking == "on" and not Thoughts.of(tokenizer):
+        raise UsageError(f"--thinking on needs the tokens <think> and </think>, which {model.name} lacks.")
+    is_stuck = tokenizer and Thoughts.of(tokenizer) and not template_reads(tokenizer, "enable_thinking")
+    if options.thinking == "off" and is_stuck:
+        raise UsageError(f"--thinking off cannot be honoured: the chat template of {model.name} has no such switch.")

@@ -22,8 +22,6 @@ def run(
     console = Console(options.quiet)
     plan = make_plan(options)
     console.say("\n".join(plan.describe()))
-    for warning in plan.warnings():
-        console.warn(warning)
     engine = EngineProcess(plan.engine, start)
     try:
         summary = run_job(plan, engine, console, stop)

@@ -89,4 +89,10 @@ def printable(text: str) -> str:
 
 def _example(completion: Completion) -> str:
     text = repr(completion.tokens[:50].tolist() if completion.text is None else completion.text)
+    if completion.embedding is not None:
+        text = f"a vector of {len(completion.embedding):,} numbers"
+    elif completion.row.settings.task == "score" and completion.logprobs:
+        text = f"logprob {completion.logprobs.chosen.sum():.3f} over {len(completion.tokens):,} tokens"
+    elif completion.tool_calls:
+        text = repr(completion.tool_calls)
     return f"{printable(completion.row.source)} row {completion.row.row}: {text[:100]}{'...' * (len(text) > 100)}"

@@ -1,130 +1,138 @@
-"""Matches what the engine returns with the rows that asked for it, and turns it into text."""
+"""Matches what the engine returns with the rows that asked for it."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchgen.engine.request import Finish, Requests, Results
+from batchgen.engine.request import Finish, Logprobs, Requests, Results
+from batchgen.pipeline.answers.choices import draw_label, label_shares
+from batchgen.pipeline.answers.completion import Completion, Report, failure
+from batchgen.pipeline.answers.text import Decoder
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.requests import to_requests
+from batchgen.pipeline.requests import COLDEST, RequestMaker, scores_labels
 from batchgen.pipeline.rows import Row
-from batchgen.pipeline.stops import cut_at_stop, holds_stop, tail_start
-
-_REASONS: dict[int, str] = {Finish.STOP: "stop", Finish.LENGTH: "length", Finish.ERROR: "error"}
-_NO_TOKENS = np.empty(0, np.int32)
-
-
-class Completion(NamedTuple):
-    row: Row
-    sample: int
-    finish_reason: str
-    tokens: NDArray[np.int32] = _NO_TOKENS
-    text: str | None = None
-    error: str | None = None
+from batchgen.pipeline.thinking import Thinking
 
 
 def failures(row: Row) -> Iterator[Completion]:
     """The results of a row that never reaches the engine."""
-    return (Completion(row, sample, "error", error=row.error) for sample in row.samples)
+    return (failure(row, sample, row.error) for sample in row.samples)
+
+
+class Collected(NamedTuple):
+    completions: list[Completion]
+    to_stop: list[tuple[int, int]]  # requests and samples
+    to_submit: Requests | None  # the labels of rows that have finished thinking
 
 
 @dataclass(slots=True)
 class _Open:
     row: Row
     left: int  # samples that the engine has not ended
+    thought: Completion | None  # what came before the labels
     checked: dict[int, int] = field(default_factory=dict)  # by sample, the tokens searched for stop strings
-
-
-class _Report(NamedTuple):
-    request: int
-    sample: int
-    finish: int
-    tokens: NDArray[np.int32]
-    error: str | None
-    entry: _Open
+    labels: list[Report] = field(default_factory=list)
 
 
 class InFlight:
     """The rows that the engine holds. One thread may `begin` them while another `collect`s."""
 
-    def __init__(self, model: Model, seed: int) -> None:
-        self._model, self._seed = model, seed
+    def __init__(self, model: Model, seed: int, cache_output: bool = False) -> None:
+        """With `cache_output`, a later prompt that continues an output finds it in the prefix cache."""
+        self._model, self._requests = model, RequestMaker(model, seed, cache_output)
         self._open: dict[int, _Open] = {}
+        self._numbering = threading.Lock()
         self._next_id = 0
 
-    def begin(self, rows: Sequence[Row]) -> Requests:
-        requests = to_requests(rows, self._next_id, self._model, self._seed)
-        self._open.update({number: _Open(row, len(row.samples)) for number, row in enumerate(rows, self._next_id)})
-        self._next_id += len(rows)
+    def begin(self, rows: Sequence[Row], thoughts: Sequence[Completion | None] = ()) -> Requests:
+        with self._numbering:
+            first_id, self._next_id = self._next_id, self._next_id + len(rows)
+        requests = self._requests.make(rows, first_id)
+        entries = map(_Open, rows, map(len, requests.samples), thoughts or [None] * len(rows))
+        self._open.update(dict(enumerate(entries, first_id)))
         return requests
 
-    def collect(self, batches: Sequence[Results]) -> tuple[list[Completion], list[tuple[int, int]]]:
-        """The samples that ended, and the requests and samples that the engine should now stop."""
+    def collect(self, batches: Sequence[Results]) -> Collected:
         # Only a sample's last report matters, since each holds its whole output so far.
         reports = {report[:2]: report for results in batches for report in self._reports(results)}.values()
-        ended = [report for report in reports if report.finish != Finish.RUNNING]
-        for report in ended:
-            report.entry.left -= 1
-            if not report.entry.left:
+        completions: list[Completion] = []
+        running, generated = [], []
+        for report in reports:
+            if report.finish == Finish.RUNNING:
+                running.append(report)
+                continue
+            entry = self._open[report.request]
+            entry.left -= 1
+            if report.row.settings.task != "generate":
+                completions.append(self._measured(report))
+            elif scores_labels(report.row):
+                entry.labels.append(report)
+                completions += [] if entry.left else self._chosen(entry)
+            else:
+                generated.append(report)
+            if not entry.left:
                 del self._open[report.request]
-        return self._complete(ended), self._to_stop([report for report in reports if report.finish == Finish.RUNNING])
+        thoughts: list[Completion] = []
+        for completion in self._decoder.complete(generated) if generated else []:
+            goes_on = completion.row.settings.choices and completion.finish_reason == "stop"
+            (thoughts if goes_on else completions).append(completion)
+        to_submit = self.begin(list(map(self._after_thinking, thoughts)), thoughts) if thoughts else None
+        return Collected(completions, self._to_stop(running) if running else [], to_submit)
 
-    def _reports(self, results: Results) -> Iterator[_Report]:
-        ids = results.ids.tolist()
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._model)
+
+    def _reports(self, results: Results) -> Iterator[Report]:
+        ids, nothing = results.ids.tolist(), [None] * len(results)
         tokens = [results.tokens[start:end] for start, end in pairwise(results.offsets.tolist())]
         columns = results.samples.tolist(), results.finishes.tolist(), tokens, results.errors
-        return map(_Report, ids, *columns, [self._open[number] for number in ids])
+        extras = results.logprobs or nothing, results.embeddings or nothing
+        return map(Report, ids, *columns, *extras, [self._open[number].row for number in ids])
 
-    def _to_stop(self, running: list[_Report]) -> list[tuple[int, int]]:
-        tokenizer = self._model.tokenizer if running else None
-        if not tokenizer:
-            return []
-        tails = []
-        for _, sample, _, tokens, _, entry in running:
-            tails.append(tokens[tail_start(entry.checked.get(sample, 0), entry.row.settings.stop) :].tolist())
-            entry.checked[sample] = len(tokens)
-        # A tail decodes a little differently from the whole, so what it shows is confirmed.
-        suspects = [
-            report
-            for report, text in zip(running, tokenizer.decode(tails), strict=True)
-            if holds_stop(text, report.entry.row.settings.stop)
-        ]
-        texts = tokenizer.decode([report.tokens.tolist() for report in suspects])
-        return [
-            (report.request, report.sample)
-            for report, text in zip(suspects, texts, strict=True)
-            if holds_stop(text, report.entry.row.settings.stop)
-        ]
+    def _to_stop(self, running: list[Report]) -> list[tuple[int, int]]:
+        checked = []
+        for report in running:
+            by_sample = self._open[report.request].checked
+            checked.append(by_sample.get(report.sample, 0))
+            by_sample[report.sample] = len(report.tokens)
+        return [(report.request, report.sample) for report in self._decoder.with_stop(running, checked)]
 
-    def _complete(self, ended: list[_Report]) -> list[Completion]:
-        tokenizer = self._model.tokenizer if ended else None
-        if not tokenizer:
-            return [self._completion(report, None) for report in ended]
-        spoken = [self._spoken(report) for report in ended]
-        completions = []
-        for report, tokens, text in zip(ended, spoken, tokenizer.decode(spoken), strict=True):
-            row, stops = report.entry.row, report.entry.row.settings.stop
-            # A stop string also saves a sample that failed after it, in tokens that nobody asked for.
-            if holds_stop(text, stops) and (cut := cut_at_stop(tokenizer, tokens, stops)):
-                completions.append(Completion(row, report.sample, "stop", report.tokens[: cut[0]], cut[1]))
-            else:
-                completions.append(self._completion(report, text))
-        return completions
-
-    def _spoken(self, report: _Report) -> list[int]:
-        """The tokens of the text, which an end token is not."""
-        tokens, settings = report.tokens.tolist(), report.entry.row.settings
-        if report.finish == Finish.STOP and tokens:
-            is_end = not settings.ignore_eos and tokens[-1] in self._model.end_tokens
-            if is_end or tokens[-1] in settings.stop_token_ids:
-                tokens.pop()
-        return tokens
-
-    def _completion(self, report: _Report, text: str | None) -> Completion:
+    def _measured(self, report: Report) -> Completion:
         if report.finish == Finish.ERROR:
-            return Completion(report.entry.row, report.sample, "error", error=report.error)
-        return Completion(report.entry.row, report.sample, _REASONS[report.finish], report.tokens, text)
+            return failure(report.row, report.sample, report.error)
+        if report.embedding is None:
+            return Completion(report.row, report.sample, "stop", report.tokens, logprobs=report.logprobs)
+        return Completion(report.row, report.sample, "stop", embedding=report.embedding)
+
+    def _after_thinking(self, thought: Completion) -> Row:
+        assert self._model.tokenizer
+        (gap,) = self._model.tokenizer.encode_continuations(["\n\n"])  # as chat templates write it
+        tokens = thought.row.tokens + thought.tokens.tobytes() + gap
+        return thought.row._replace(tokens=tokens, samples=[thought.sample], thinking=Thinking.NO)
+
+    def _chosen(self, entry: _Open) -> list[Completion]:
+        labels, thought = sorted(entry.labels, key=lambda report: report.sample), entry.thought
+        row, settings = thought.row if thought else entry.row, entry.row.settings
+        if error := next((label.error for label in labels if label.error), None):
+            return [failure(row, sample, error) for sample in entry.row.samples]
+        logprobs = np.array([sum(label.logprobs.chosen.tolist()) for label in labels if label.logprobs])
+        shares = label_shares(row.scored, logprobs)
+        completions = []
+        for sample in entry.row.samples:
+            number = int(shares.argmax())
+            if settings.choice_temperature >= COLDEST:
+                number = draw_label(shares, settings.choice_temperature, self._requests.seed(row), sample)
+            tokens, records = labels[number].tokens, None if settings.logprobs is None else labels[number].logprobs
+            if thought:
+                tokens = np.concatenate([thought.tokens, tokens])
+                if thought.logprobs and records:
+                    records = Logprobs._make(map(np.concatenate, zip(thought.logprobs, records, strict=True)))
+            text, reasoning = (settings.choices or ())[number], thought.reasoning if thought else None
+            completions.append(Completion(row, sample, "stop", tokens, text, None, records, reasoning, None, shares))
+        return completions

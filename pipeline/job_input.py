@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
 
+from batchgen.pipeline.batch_lines import may_hold_lines
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.input.files import InputFile
@@ -16,9 +18,9 @@ from batchgen.pipeline.input.survey import Survey, merge_surveys, survey_file
 from batchgen.pipeline.input.types import can_hold
 from batchgen.pipeline.order import Arrival
 from batchgen.pipeline.rows import Done, RowMaker, RowOptions
-from batchgen.pipeline.settings import Settings
+from batchgen.pipeline.settings import SETTING_NAMES
 
-_LIKE_SETTINGS = frozenset((*Settings._fields, "choices", "json_schema", "regex", "logit_bias", "logprobs"))
+_OF_A_RESULT = frozenset(("source", "row", "sample", "finish_reason"))
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Census:
                 if self.rows and plain_name(name) not in known:
                     raise UsageError(f"{option} names the column `{name}`, which the input does not have.")
         for source, survey in self.surveys.items():
+            if options.takes_lines and may_hold_lines(survey.types) and not may_hold_lines(types):
+                raise UsageError(f"{source} has OpenAI Batch lines, unlike the job so far. Give it its own output.")
             for name, kind in survey.types.items():
                 if (
                     name in options.carried
@@ -70,7 +74,8 @@ class JobInput:
 
     def census(self) -> Census:
         """Reads all of every JSONL file, because a column's type can change on the last line."""
-        columns = list(dict.fromkeys([*self._options.carried, *self._options.settings_from]))
+        options = self._options
+        columns = list(dict.fromkeys([*options.carried, *options.settings_from, *["url"] * options.takes_lines]))
         surveys = {file.source: survey_file(file, columns) for file in self.unread}
         rows = rows_left = 0
         for source in (file.source for file in self._files):
@@ -86,14 +91,16 @@ class JobInput:
         sources = [file.source for file in self._files]
         skipped = dict(zip(sources, accumulate(self._complete.get(source, 0) for source in sources), strict=True))
         total_bytes = max(1, sum(file.size for file in self.unread))
-        seen = set(map(plain_name, (*self._options.settings_from, *self._options.prompt_columns)))
+        seen = set(map(plain_name, self._options.columns))
         rows_read, share_read = 0, 0.0
         for block in read_blocks(self.unread, self._options.columns):
             source = block.file.source
             room = None if self._limit is None else self._limit - skipped[source] - rows_read
             if room is not None and room <= 0:
                 return
-            self._check_columns(block, seen, warn)
+            if block.first_row == 0 and block.names:
+                self._check_columns(block)
+            self._point_out_settings(block, seen, warn)
             selection = maker.select(block, self._done, room)
             rows_read += len(selection.settings)
             self.rows_read[source] += len(selection.settings)
@@ -110,16 +117,29 @@ class JobInput:
         pieces = (np.arange(start, min(start + (1 << 20), rows)) for start in range(0, rows, 1 << 20))
         return sum(int(np.count_nonzero(self._done.counts(source, piece))) for piece in pieces)
 
-    def _check_columns(self, block: Block, seen: set[str], warn: Callable[[str], None]) -> None:
-        wanted = self._options.prompt_columns
-        names = set(map(plain_name, block.names))
-        lacks_prompts = block.first_row == 0 and names and names.isdisjoint(map(plain_name, wanted))
-        if lacks_prompts and not survey_file(block.file, wanted).types:
+    def _check_columns(self, block: Block) -> None:
+        """A JSONL file may bring a column only after its first block, so one that seems to lack it is read through."""
+        options, names = self._options, set(map(plain_name, block.names))
+        wanted = options.prompts.columns
+
+        def lacks(columns: list[str]) -> bool:
+            return names.isdisjoint(map(plain_name, columns)) and not survey_file(block.file, columns).types
+
+        def refuse(columns: list[str], advice: str) -> NoReturn:
             raise UsageError(
-                f"{block.file.location.name} has no column {' or '.join(f'`{name}`' for name in wanted)}. "
-                f"Its columns are {', '.join(block.names[:20])}. Name the prompt's with --prompt-column."
+                f"{block.file.location.name} has no column {' or '.join(f'`{name}`' for name in columns)}. "
+                f"Its columns are {', '.join(block.names[:20])}. {advice}"
             )
-        for name in sorted((names & _LIKE_SETTINGS) - seen):
-            advice = f" To use it as a setting, add --settings-from {name}." if name in Settings._fields else ""
-            warn(f"The column `{name}` is taken as data.{advice}")
-        seen.update(names & _LIKE_SETTINGS)
+
+        if wanted and not (options.takes_lines and may_hold_lines(names) and "body" in names) and lacks(wanted):
+            refuse(wanted, "Name the prompt's with --prompt-column, or make it with --template.")
+        for name, user in options.required.items():
+            if lacks([name]):
+                refuse([name], f"{user} needs it.")
+
+    def _point_out_settings(self, block: Block, seen: set[str], warn: Callable[[str], None]) -> None:
+        names = set(map(plain_name, block.names))
+        if self._options.defaults.task == "generate" and not names >= _OF_A_RESULT:
+            for name in sorted(names.intersection(SETTING_NAMES) - seen):
+                warn(f"The column `{name}` is taken as data. To use it as a setting, add --settings-from {name}.")
+                seen.add(name)

@@ -1,26 +1,34 @@
 """From a block of records to the rows that still need doing, each with its settings and token ids."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchgen.pipeline.answers.choices import Labels, tokenise_labels
+from batchgen.pipeline.batch_lines import LINE_COLUMNS
+from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.model.tokenizer import TOKEN_BYTES
-from batchgen.pipeline.prompts import PROMPT_COLUMNS, PromptEncoder, PromptOptions, from_json
-from batchgen.pipeline.settings import RowError, Settings, checked, is_unset, show
+from batchgen.pipeline.prompt_cells import Prompt, PromptOptions, PromptReader, text_or_ids
+from batchgen.pipeline.prompts import PromptEncoder
+from batchgen.pipeline.row_settings import Resolved, SettingsReader
+from batchgen.pipeline.settings import Settings
+from batchgen.pipeline.thinking import Thinking, Thoughts
 
 ID_COLUMNS = ("id", "custom_id")
 _ROW_OVERHEAD = 300  # bytes of Python objects
 
 
 class Row(NamedTuple):
+    """One prompt. An OpenAI Batch line with several gives a row for each, and they share out its samples."""
+
     tokens: bytes
     source: str
     row: int
@@ -30,6 +38,9 @@ class Row(NamedTuple):
     nbytes: int  # about how much memory it holds
     truncated: bool = False
     error: str | None = None
+    scored: Labels = ()  # the tokens of its continuation, or of each of its choices
+    thinking: Thinking = Thinking.NO
+    has_tools: bool = False
 
     @property
     def prompt_tokens(self) -> int:
@@ -50,18 +61,27 @@ class RowOptions:
     defaults: Settings
     settings_from: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
+    continuation: str | None = None  # the column, when scoring
 
     @property
     def carried(self) -> list[str]:
         return list({plain_name(name): name for name in (*ID_COLUMNS, *self.keep)}.values())
 
     @property
-    def prompt_columns(self) -> list[str]:
-        return [self.prompts.column] if self.prompts.column else list(PROMPT_COLUMNS)
+    def takes_lines(self) -> bool:
+        """Whether a record can be an OpenAI Batch line."""
+        return not self.prompts.template and not self.prompts.column
+
+    @property
+    def required(self) -> dict[str, str]:
+        """The columns that every file must have, each with what wants it."""
+        named = {name: template.option for template in self.prompts.templates for name in template.columns}
+        return named | ({self.continuation: "`score`"} if self.continuation else {})
 
     @property
     def columns(self) -> list[str]:
-        return [*self.prompt_columns, "tools", "settings", *self.settings_from, *self.carried]
+        lines = LINE_COLUMNS if self.takes_lines else ()
+        return [*self.prompts.columns, *self.required, *lines, "tools", "settings", *self.settings_from, *self.carried]
 
 
 @dataclass(frozen=True)
@@ -71,8 +91,16 @@ class Selection:
     block: Block
     indices: list[int]
     samples: Sequence[Sequence[int]]  # [indices]
-    settings: list[tuple[Settings, str | None]]  # [records] with what is wrong with them, if anything
+    settings: list[Resolved]  # [records]
+    lines: dict[int, list[Prompt]]  # by index, the prompts of OpenAI Batch lines
     results: int  # that the whole block gives
+
+
+class _Part(NamedTuple):
+    record: int  # its index in the block
+    samples: Sequence[int]
+    prompt: Prompt | RowError
+    settings: Settings
 
 
 class RowMaker:
@@ -80,10 +108,13 @@ class RowMaker:
 
     def __init__(self, model: Model, options: RowOptions, now: datetime) -> None:
         self._model, self._options, self._now = model, options, now
+        self._settings = SettingsReader(model, options.defaults, options.settings_from, options.takes_lines)
+        self._labels = lru_cache(64)(lambda choices: tokenise_labels(model, choices))
 
     def select(self, block: Block, done: Done | None = None, limit: int | None = None) -> Selection:
         """Of the first `limit` records."""
-        settings = self._settings(block)[:limit]
+        settings, lines = self._settings.read(block)
+        settings = settings[:limit]
         wanted = np.array([row.n for row, _ in settings], np.int64)
         rows = block.first_row + np.arange(len(wanted))
         have = done.counts(block.file.source, rows) if done else np.zeros_like(wanted)
@@ -92,68 +123,84 @@ class RowMaker:
             done.missing(block.file.source, row, n) if done and begun else range(n)
             for row, n, begun in zip(*(column[indices].tolist() for column in (rows, wanted, have)), strict=True)
         ]
-        return Selection(block, indices.tolist(), samples, settings, int(wanted.sum()))
+        return Selection(block, indices.tolist(), samples, settings, lines, int(wanted.sum()))
 
     def make(self, selection: Selection) -> list[Row]:
-        block, indices = selection.block, selection.indices
+        block = selection.block
         columns = [block.values(name) for name in self._options.carried]
         carried = list(zip(*columns, strict=True))
         overhead = _ROW_OVERHEAD + len(pickle.dumps(columns)) // block.size
-        prompts = self._encoder.encode(block, indices)
+        parts = list(self._parts(selection))
+        prompts = self._encoder.encode([part[2:] for part in parts])
+        continuations = self._continuations(block, [part.record for part in parts])
         rows = []
-        for index, samples, prompt in zip(indices, selection.samples, prompts, strict=True):
-            settings, error = selection.settings[index]
-            error = block.errors.get(index) or error or (str(prompt) if isinstance(prompt, RowError) else None)
-            tokens, truncated = b"" if isinstance(prompt, RowError) else prompt, False
+        for (index, samples, prompt, settings), encoded, continuation in zip(
+            parts, prompts, continuations, strict=True
+        ):
+            error = block.errors.get(index) or selection.settings[index].error
+            tokens, truncated = b"" if isinstance(encoded, RowError) else encoded, False
+            scored: Labels = ()
+            thinking = Thinking.NO
             if not error:
                 try:
-                    tokens, truncated = self._encoder.fit(tokens, settings.max_tokens)
-                except RowError as too_long:
-                    error = str(too_long)
-            key = block.file.source, block.first_row + index
-            rows.append(Row(tokens, *key, settings, samples, carried[index], overhead + len(tokens), truncated, error))
+                    tokens, truncated, scored, thinking = self._finish(encoded, continuation, settings)
+                except RowError as fault:
+                    error = str(fault)
+            first = tokens, block.file.source, block.first_row + index, settings, samples, carried[index]
+            nbytes = overhead + len(tokens) + settings.nbytes + (40 * len(scored[0]) if scored else 0)
+            has_tools = isinstance(prompt, Prompt) and bool(prompt.tools)
+            rows.append(Row(*first, nbytes, truncated, error, scored, thinking, has_tools))
         return rows
+
+    def _parts(self, selection: Selection) -> Iterator[_Part]:
+        prompts_of = self._reader.read(selection.block, selection.lines)
+        for index, samples in zip(selection.indices, selection.samples, strict=True):
+            settings = selection.settings[index].settings
+            try:
+                prompts = prompts_of(index)
+            except RowError as error:
+                yield _Part(index, samples, error.with_traceback(None), settings)
+                continue
+            if len(prompts) == 1:
+                yield _Part(index, samples, prompts[0], settings)
+                continue
+            each, left = settings.n // len(prompts), set(samples)
+            for number, prompt in enumerate(prompts):
+                if own := sorted(left.intersection(range(number * each, (number + 1) * each))):
+                    yield _Part(index, own, prompt, settings._replace(n=each))
+
+    def _continuations(self, block: Block, indices: list[int]) -> Sequence[bytes | RowError]:
+        if not (name := self._options.continuation):
+            return [b""] * len(indices)
+        cells = self._reader.cells(block, name)
+        return self._encoder.encode_continuations([text_or_ids(name, cells[index]) for index in indices])
+
+    def _finish(
+        self, tokens: bytes | RowError, continuation: bytes | RowError, settings: Settings
+    ) -> tuple[bytes, bool, Labels, Thinking]:
+        if isinstance(tokens, RowError) or isinstance(continuation, RowError):
+            raise RowError(tokens if isinstance(tokens, RowError) else continuation)
+        if settings.has_grammar and not self._model.end_tokens:
+            raise RowError("a schema or a regex needs a model with an end token, and this one has none")
+        scored: Labels = (tuple(memoryview(continuation).cast("i")),) if continuation else ()
+        if settings.choices:
+            scored = self._labels(settings.choices)
+        thinking = Thinking.NO
+        if self._thoughts and settings.task == "generate":
+            thinking = self._thoughts.after(tokens)
+            if settings.choices and thinking == Thinking.MAYBE and self._options.prompts.thinking:
+                # Whether the model would think must be settled before its labels can be scored.
+                tokens, thinking = tokens + np.int32(self._thoughts.start).tobytes(), Thinking.OPEN
+        return *self._encoder.fit(tokens, settings, max(map(len, scored), default=0)), scored, thinking
+
+    @cached_property
+    def _reader(self) -> PromptReader:
+        return PromptReader(self._model, self._options.prompts)
 
     @cached_property
     def _encoder(self) -> PromptEncoder:
         return PromptEncoder(self._model, self._options.prompts, self._now)
 
-    def _settings(self, block: Block) -> list[tuple[Settings, str | None]]:
-        names = self._options.settings_from
-        if not names and block.column("settings") is None:
-            return [(self._options.defaults, None)] * block.size
-        resolved: dict[str, tuple[Settings, str | None]] = {}
-        rows = []
-        for cells in zip(*map(block.values, ("settings", *names)), strict=True):
-            key = repr(cells)  # unlike equality, it tells 1 from true
-            if key not in resolved:
-                resolved[key] = self._resolve(cells[0], dict(zip(map(plain_name, names), cells[1:], strict=True)))
-            rows.append(resolved[key])
-        return rows
-
-    def _resolve(self, own: Any, from_columns: dict[str, Any]) -> tuple[Settings, str | None]:
-        defaults = self._options.defaults
-        try:
-            given = {name: value for name, value in (*from_columns.items(), *_items(own)) if not is_unset(value)}
-            # The samples come first, so that a row with another fault still gives as many results as it asked for.
-            defaults = defaults._replace(**checked({"n": given.get("n")}))
-            settings = defaults._replace(**checked(given))
-            if any(token >= self._model.vocab_size for token in settings.stop_token_ids):
-                raise RowError(f"`stop_token_ids` must be under the vocabulary's size, {self._model.vocab_size:,}")
-            if settings.stop and not self._model.has_tokenizer:
-                raise RowError("`stop` needs a tokenizer, and the model has none; use `stop_token_ids`")
-        except RowError as error:
-            return defaults, str(error)
-        return settings, None
-
-
-def _items(settings: Any) -> list[tuple[str, Any]]:
-    """A table can hold an object as a struct, as JSON text, or as a map, which Arrow gives as pairs."""
-    value = from_json(settings)
-    if value is None:
-        return []
-    if isinstance(value, dict):
-        return list(value.items())
-    if isinstance(value, list) and all(isinstance(pair, tuple) for pair in value):
-        return value
-    raise RowError(f'`settings` must be an object such as {{"max_tokens": 8}}, not {show(settings)}')
+    @cached_property
+    def _thoughts(self) -> Thoughts | None:
+        return Thoughts.of(self._model.tokenizer)

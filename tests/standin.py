@@ -9,6 +9,7 @@ These variables change its behaviour:
     STANDIN_FAIL_EVERY     about one sample in so many ends as an error, always the same ones (never)
     STANDIN_FAULT_AFTER    raise EngineError, as a GPU fault does, once so many samples have ended (never)
     STANDIN_DTYPE          what `auto` resolves to (float32)
+    STANDIN_SCRIPT         a JSON file with the output's token ids for each request in turn, in place of random ones
     STANDIN_LOG            a file that gets "start", then a line "SEED PROMPT_TOKENS SAMPLES" for each request
 """
 
@@ -79,6 +80,8 @@ class StandIn:
         self._log("start\n")
         dtype = os.environ.get("STANDIN_DTYPE", "float32") if options.dtype == "auto" else options.dtype
         self.info = EngineInfo("stand-in", dtype, options.max_context or 4096, options.kv_tokens or 1 << 20)
+        script = os.environ.get("STANDIN_SCRIPT")
+        self._script = script and json.loads(Path(script).read_text())
         self.reset()
 
     def reset(self):
@@ -125,6 +128,9 @@ class StandIn:
 
     def _advance(self, number, prompt, seed, sampling, sample, shown, fail_every):
         tokens, finish = generate(prompt, seed, sample, sampling)
+        if self._script:
+            tokens = self._script[number][: sampling.max_tokens]
+            finish = Finish.STOP if tokens[-1] in sampling.stop_token_ids else Finish.LENGTH
         if fail_every and (seed + sample) % fail_every == 0:
             tokens, finish = [], Finish.ERROR
         elif sampling.watched and shown + 3 < len(tokens):  # three tokens a step, like accepted drafts

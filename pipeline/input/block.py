@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
+from batchgen.pipeline.cells import without_nulls
 from batchgen.pipeline.input.files import InputFile
 
 # Python values are for JSON that has no single Arrow type, or that Arrow would not keep as it is.
@@ -46,6 +47,12 @@ class Block:
         """The cells of a column as Python values, which are None if there is no such column."""
         column = self.column(name)
         return [None] * self.size if column is None else self.to_python(column)
+
+    def objects(self, name: str) -> list[Any]:
+        """Like `values`, but an object has only the keys that its own record gave it."""
+        column, cells = self.column(name), self.values(name)
+        is_nested = isinstance(column, pa.Array) and pa.types.is_nested(column.type)
+        return list(map(without_nulls, cells)) if is_nested else cells
 
     def to_python(self, column: Column) -> list[Any]:
         """A cell that has no Python value, such as text that is not UTF-8, becomes None and an entry in `errors`."""

@@ -1,6 +1,7 @@
 """Checks a row's messages and renders them with the model's chat template."""
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
@@ -11,9 +12,9 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from batchgen.pipeline.errors import BatchgenError
+from batchgen.pipeline.cells import as_object
+from batchgen.pipeline.errors import BatchgenError, RowError
 from batchgen.pipeline.model.tokenizer import Tokenizer
-from batchgen.pipeline.settings import RowError
 
 _MEDIA = frozenset(("image", "images", "image_url", "audio", "input_audio", "video", "videos", "file", "files"))
 
@@ -26,10 +27,10 @@ class ChatTemplate:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = to_json
         environment.globals.update(tokenizer.special_tokens, raise_exception=_refuse, strftime_now=now.strftime)
-        sources = tokenizer.chat_template or {}
-        named = {"default": sources} if isinstance(sources, str) else sources
+        named = _named_templates(tokenizer)
+        self._takes_tools = template_reads(tokenizer, "tools")
         try:
             self._templates = {name: environment.from_string(source) for name, source in named.items()}
         except jinja2.TemplateError as error:
@@ -41,17 +42,24 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._templates
 
-    def render(self, messages: Any, tools: Any = None) -> str:
-        """Text for `Tokenizer.encode`, in which only the template's own control tokens count."""
+    def render(self, messages: Any, tools: Any = None, system: str | None = None, thinking: bool | None = None) -> str:
+        """Text for `Tokenizer.encode`, in which only the template's own control tokens count.
+
+        `system` is for messages that have no system message of their own.
+        """
         if not self.exists:
             raise RowError("the model has no chat template; give `prompt` in place of `messages`, or use a chat model")
         if not isinstance(messages, list) or not messages:
             raise RowError('`messages` must be a list such as [{"role": "user", "content": "..."}]')
         if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
             raise RowError("`tools` must be a list of objects")
+        if tools and not self._takes_tools:
+            raise RowError("the model's chat template has no place for `tools`; drop them, or use a model that has")
         messages = [_checked(message) for message in messages]
         if not any(message["content"] for message in messages):
             raise RowError("the messages are all empty")
+        if system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
         try:
             return template.render(
@@ -59,9 +67,19 @@ class ChatTemplate:
                 tools=_map_text(self._protect, tools or None),
                 documents=None,
                 add_generation_prompt=True,
+                **({} if thinking is None else {"enable_thinking": thinking}),
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(f"the model's chat template refuses these messages: {error}") from None
+
+
+def template_reads(tokenizer: Tokenizer, variable: str) -> bool:
+    return any(re.search(rf"\b{variable}\b", source) for source in _named_templates(tokenizer).values())
+
+
+def _named_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    sources = tokenizer.chat_template or {}
+    return {"default": sources} if isinstance(sources, str) else sources
 
 
 def _checked(message: Any) -> dict[str, Any]:
@@ -76,7 +94,19 @@ def _checked(message: Any) -> dict[str, Any]:
     if not isinstance(content, str):
         raise RowError(f"the `content` of a {message['role']} message must be text")
     message["content"] = content
+    if message["role"] == "developer":  # OpenAI's newer name, which most templates would drop or print
+        message["role"] = "system"
+    if isinstance(message.get("tool_calls"), list):
+        message["tool_calls"] = list(map(_with_object_arguments, message["tool_calls"]))
     return message
+
+
+def _with_object_arguments(call: Any) -> Any:
+    """OpenAI's format has the arguments as JSON text, which a template would quote a second time."""
+    match call:
+        case {"function": {"arguments": str(text)} as function} if (arguments := as_object(text)) is not None:
+            return call | {"function": function | {"arguments": arguments}}
+    return call
 
 
 def _text_of(part: Any) -> str:
@@ -95,7 +125,7 @@ def _map_text(change: Callable[[str], str], value: Any) -> Any:
     return value
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.locations import describe
+from batchgen.pipeline.model.pooling import POOLING_FILES, Pooling, read_pooling
 from batchgen.pipeline.model.tokenizer import Tokenizer, load_tokenizer
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -21,6 +22,7 @@ _SMALL_FILES = (
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer_config.json",
+    *POOLING_FILES,
 )
 
 
@@ -63,21 +65,26 @@ class Model:
         return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < self.vocab_size)
 
     @cached_property
+    def pooling(self) -> Pooling:
+        """Raises `RowError` if the model embeds in a way that is not supported."""
+        return read_pooling(lambda name: self._read(name, list if name == "modules.json" else dict))
+
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """For the manifest. A folder is known by its contents, since it may be moved, or overwritten in place."""
         if self.revision:
             return {"model": self.name, "revision": self.revision}
-        files = [self.folder / name for name in _SMALL_FILES] + sorted(self.folder.glob("*.safetensors"))
+        files = [file for pattern in (*_SMALL_FILES, "*.safetensors") for file in sorted(self.folder.glob(pattern))]
         try:
-            return {"model": {file.name: _fingerprint(file) for file in files if file.is_file()}}
+            return {"model": {str(f.relative_to(self.folder)): _fingerprint(f) for f in files if f.is_file()}}
         except OSError as error:
             raise BatchgenError(f"Cannot read {error.filename}: {describe(error)}") from None
 
-    def _read(self, name: str) -> dict[str, Any]:
+    def _read(self, name: str, kind: type = dict) -> Any:
         try:
-            return dict(json.loads((self.folder / name).read_bytes()))
+            return kind(json.loads((self.folder / name).read_bytes()))
         except FileNotFoundError:
-            return {}
+            return kind()
         except (OSError, ValueError, TypeError) as error:
             raise BatchgenError(f"Cannot read {self.folder / name}: {describe(error)}") from None
 

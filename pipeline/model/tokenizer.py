@@ -57,7 +57,12 @@ class Tokenizer:
         self._find_seam = re.compile(_any_of(self._seams()))
         probe = self._backend.encode("a")
         text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
-        self._opening, self._closing = _pack(probe.ids[: text[0]]), _pack(probe.ids[text[-1] + 1 :])
+        self._opening, self.closing = _pack(probe.ids[: text[0]]), _pack(probe.ids[text[-1] + 1 :])
+        # Some tokenizers put a space before a text. One that goes on from a prompt gets none, if a token leads it.
+        self.lead = next(iter(self._seams()), "")
+
+    def control_id(self, text: str) -> int | None:
+        return self._control.get(text)
 
     def special_id(self, text: str) -> int | None:
         """The id of a token that `decode` leaves out."""
@@ -67,6 +72,18 @@ class Tokenizer:
     def protect(self, text: str) -> str:
         """Hides the control tokens in a user's text, so that `encode` gives their letters instead."""
         return self._find_control.sub(lambda match: f"{self._mark}h{self._control[match[0]]}e", text)
+
+    def swap_protection(self, text: str) -> str:
+        """Hides the control tokens that show, and shows those that were hidden."""
+        parts = self._find_hidden.split(text)
+        return "".join(self._added[int(part)].content if i % 2 else self.protect(part) for i, part in enumerate(parts))
+
+    def without_lead(self, ids: bytes) -> bytes:
+        return ids[TOKEN_BYTES:] if self.lead else ids
+
+    def encode_continuations(self, texts: Sequence[str]) -> list[bytes]:
+        """For users' texts that follow a prompt."""
+        return list(map(self.without_lead, self.encode([self.lead + self.protect(text) for text in texts])))
 
     def encode(self, texts: Sequence[str]) -> list[bytes]:
         """The ids of exactly these texts. A piece that many of them share, such as a system turn, is done once."""
@@ -81,10 +98,24 @@ class Tokenizer:
 
     def add_special_tokens(self, ids: bytes) -> bytes:
         """For text that no chat template wrote: adds the tokenizer's BOS and the like, unless they are there."""
-        return self._opening + ids.removeprefix(self._opening).removesuffix(self._closing) + self._closing
+        return self._opening + ids.removeprefix(self._opening).removesuffix(self.closing) + self.closing
 
     def decode(self, outputs: Sequence[Sequence[int]], skip_special_tokens: bool = True) -> list[str]:
         return self._backend.decode_batch(outputs, skip_special_tokens=skip_special_tokens)
+
+    def decode_for_tools(self, tokens: list[int]) -> str:
+        """Like `decode`, but keeps the tags around a tool call, which some tokenizers mark special."""
+        tags = self.special_id("<tool_call>"), self.special_id("</tool_call>")
+        shown = [
+            token for token in tokens if token in tags or token not in self._added or not self._added[token].special
+        ]
+        return self.decode([shown], skip_special_tokens=False)[0]
+
+    def token_texts(self, count: int) -> list[str]:
+        """Each of the first tokens as it reads in mid-text, where a decoder keeps its leading space."""
+        before = self._backend.encode("a", add_special_tokens=False).ids
+        start, *texts = self.decode([before, *([*before, token] for token in range(count))], skip_special_tokens=False)
+        return [text.removeprefix(start) for text in texts]
 
     def _split(self, text: str) -> list[str]:
         starts = [0, *(match.start() for match in self._find_seam.finditer(text, 1)), len(text)]

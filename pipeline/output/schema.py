@@ -8,23 +8,39 @@ KEY = pa.schema([("source", pa.string()), ("row", pa.int64()), ("sample", pa.int
 
 _TOOL_CALL = pa.struct([("name", pa.string()), ("arguments", pa.string())])
 _TOKEN_LOGPROB = pa.struct([("id", pa.int32()), ("token", pa.string()), ("logprob", pa.float32())])
+_FLOATS = pa.list_(pa.float32())
+# By task, the columns between the input's and `finish_reason`.
+_ANSWERS = {
+    "generate": [("output", pa.string()), ("reasoning", pa.string())],
+    "score": [("logprob", pa.float64()), ("token_logprobs", _FLOATS), ("is_greedy", pa.bool_())],
+    "embed": [("embedding", _FLOATS)],
+}
 
 
-def result_schema(carried: pa.Schema, token_ids: bool = False, parsed: pa.DataType | None = None) -> pa.Schema:
+def result_schema(
+    carried: pa.Schema,
+    token_ids: bool = False,
+    parsed: pa.DataType | None = None,
+    task: str = "generate",
+    batch_lines: bool = False,
+) -> pa.Schema:
     """The schema of every part. `carried` holds the input's id and kept columns, under the input's names."""
-    generated = [
-        ("output", pa.string()),
-        ("reasoning", pa.string()),
-        ("finish_reason", pa.string()),
-        ("prompt_tokens", pa.int32()),
-        ("output_tokens", pa.int32()),
-        ("error", pa.string()),
+    details = [
         ("tool_calls", pa.list_(_TOOL_CALL)),
         ("choice_probs", pa.map_(pa.string(), pa.float32())),
         *([("parsed", parsed)] if parsed is not None else []),
         *([("output_token_ids", pa.list_(pa.int32()))] if token_ids else []),
-        ("logprobs", pa.list_(pa.float32())),
+        ("logprobs", _FLOATS),
         ("top_logprobs", pa.list_(pa.list_(_TOKEN_LOGPROB))),
+        *([("logprob_tokens", pa.list_(pa.string())), *_ANSWERS["embed"]] if batch_lines else []),
+    ]
+    generated = [
+        *_ANSWERS[task],
+        ("finish_reason", pa.string()),
+        ("prompt_tokens", pa.int32()),
+        ("output_tokens", pa.int32()),
+        ("error", pa.string()),
+        *(details if task == "generate" else []),
         ("truncated", pa.bool_()),
     ]
     names = input_names(carried.names, ours=[*KEY.names, *(name for name, _ in generated)])
@@ -33,7 +49,9 @@ def result_schema(carried: pa.Schema, token_ids: bool = False, parsed: pa.DataTy
 
 def generated_fields(schema: pa.Schema) -> list[pa.Field]:
     """The columns of a result that are neither its key nor carried over from the input."""
-    return list(schema)[schema.get_field_index("output") :]
+    end = schema.get_field_index("finish_reason")
+    answer = next(columns for columns in _ANSWERS.values() if columns[-1][0] == schema.names[end - 1])
+    return list(schema)[end - len(answer) :]
 
 
 def input_names(names: Sequence[str], ours: Collection[str]) -> list[str]:

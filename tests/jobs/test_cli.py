@@ -48,7 +48,7 @@ def test_the_default_output_and_the_summary(command_line, write_input, shape_mod
     [
         (["--temperature", "-1"], 2, "`temperature` must be"),
         (["-n", "0"], 2, "`n` must be"),
-        (["--stop", "x"], 2, "--stop needs a tokenizer"),
+        (["--stop", "x"], 2, "`stop` needs a tokenizer"),
         (["--stop", ""], 2, "not empty"),
         (["--sort-memory", "lots"], 2, "not a size"),
         (["--max-runtime", "1:30"], 2, "not a time"),

@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.model.chat import ChatTemplate
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.settings import RowError
 from tests import standin
 
 WORDS = ["the", " cat", "  12", "\n\n3", " ", "\n", "é", "猫", "🙂", "<", "|>", "{{ x }}", "think", "'s", "\t"]
@@ -69,6 +69,7 @@ def test_chats_get_the_ids_of_transformers(pair):
     texts = iter(random_texts(1000))
     chats = [[{"role": role, "content": next(texts)} for role in turns[n % 2 : 2 + n % 3]] for n in range(200)]
     tools = [{"type": "function", "function": {"name": "é<b>", "description": None}}]
+    tools = tools if "tools" in theirs.chat_template else None
     expected = theirs.apply_chat_template(chats, tools=tools, add_generation_prompt=True, return_dict=False)
     assert encode_chats(ours, chats, tools) == expected
 

@@ -1,0 +1,78 @@
+"""JSON schemas and regular expressions as llguidance's grammars. What it would not enforce is refused."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from batchgen.pipeline.errors import RowError
+
+MAX_CHARACTERS = 200_000  # of a regex, or of a schema as compact JSON
+
+# These replace any that the schema has, which could tell llguidance to pass over keywords.
+_JSON_OPTIONS = {
+    "whitespace_pattern": r" |\n[ \t]{0,24}",  # at most once between two parts, so it cannot run on
+    "json_allow_general_unicode_escapes": False,  # or "\u0061" would be an extra key that overwrites "a"
+}
+
+
+def checked_schema(schema: dict[str, Any]) -> str:
+    """The schema as text, in which the order of the properties is that of the output."""
+    try:
+        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RowError(f"`json_schema` is not JSON: {error}") from None
+    return _checked("json_schema", text)
+
+
+def checked_regex(regex: str) -> str:
+    return _checked("regex", regex)
+
+
+def schema_grammar(schema: str, after_thinking: bool = False) -> str:
+    body = json.loads(schema, object_hook=_refuse_inexact) | {"x-guidance": _JSON_OPTIONS}
+    gap = r"/\n{1,2}/? " if after_thinking else ""
+    return f"start: {gap}answer\nanswer: %json {json.dumps(body)}"
+
+
+def regex_grammar(regex: str) -> str:
+    from llguidance import LLMatcher  # a job without constraints saves the time
+
+    return LLMatcher.grammar_from_regex(regex)
+
+
+def _checked(name: str, text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise RowError(f"`{name}` has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}")
+    if fault := _fault(name, text):
+        raise RowError(f"`{name}` is not supported: {fault}")
+    return text
+
+
+@lru_cache(64)  # rows often bring copies of one schema
+def _fault(name: str, text: str) -> str | None:
+    from llguidance import LLMatcher
+
+    try:
+        grammar = regex_grammar(text) if name == "regex" else schema_grammar(text)
+    except (RowError, RecursionError) as error:
+        return str(error)
+    _, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return _in_short(messages[0]) if messages else None
+
+
+def _in_short(message: str) -> str:
+    """Leaves out the places in a grammar that the user never wrote, and advice about llguidance's options."""
+    lines = message.strip().splitlines()
+    cause = next((line for line in lines if line.startswith("error: ")), lines[0])
+    cause = cause.removeprefix("error: ").rpartition("failed to compile JSON schema: ")[2]
+    return cause.partition(" Enable '")[0].rstrip(".")[:300]
+
+
+def _refuse_inexact(part: dict[str, Any]) -> dict[str, Any]:
+    """llguidance takes these keywords, but lets through outputs that a validator rejects."""
+    step, count = part.get("multipleOf"), part.get("minProperties")
+    if isinstance(step, float) and not (step * 1024).is_integer():
+        raise RowError(f"multipleOf {step} has no exact float; use a whole number, or a fraction such as 0.5")
+    if isinstance(count, int) and count > 1:
+        raise RowError("minProperties over 1 could be met by repeating a key; name the keys in `required`")
+    return part
