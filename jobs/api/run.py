@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from batchgen.jobs import dry_run as look
 from batchgen.jobs import run as command
@@ -20,6 +20,7 @@ def run(
     inputs: Path | Sequence[Path],
     output: Path | None = None,
     *,
+    task: Literal["generate", "score", "embed"] = "generate",
     config: Path | None = None,
     dry_run: bool = False,
     **options: Any,
@@ -33,7 +34,7 @@ def run(
     names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(names, Sequence) or not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise TypeError("`inputs` must be a path or URL, or a list of them. For rows in memory, use batchgen.Engine.")
-    surroundings = from_surroundings(tuple(os.fspath(name) for name in names), config)
+    surroundings = from_surroundings(tuple(os.fspath(name) for name in names), task, config)
     chosen = with_keywords(surroundings, options | {"output": output}, RUN_KEYWORDS)
     stop = Stop(math.inf if chosen.max_runtime is None else started + chosen.max_runtime)
     if dry_run:

@@ -20,11 +20,11 @@ from batchgen.jobs.options import Options
 from batchgen.jobs.plan import Plan, make_plan
 from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop
-from batchgen.pipeline.completions import Completion, InFlight
+from batchgen.pipeline.answers.completion import Completion
+from batchgen.pipeline.completions import InFlight
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.job_input import JobInput
 from batchgen.pipeline.output.schema import conform
-from batchgen.pipeline.results import ResultTables
 from batchgen.pipeline.rows import RowMaker
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class Session:
         job_input = JobInput([as_input_file(rows, plan.rows.columns)], plan.rows, plan.options.limit)
         census = job_input.census()
         census.check(plan.rows, census.types)
-        tables = ResultTables(plan.rows.carried, census.types, plan.token_ids)
+        tables = plan.tables(census.types)
         completions = self._drive(plan, job_input, census.rows, stop)
         # Arrow cannot sort a table that has over 2 GiB of text in a column.
         completions.sort(key=lambda completion: (completion.row.row, completion.sample))
@@ -108,7 +108,7 @@ class Session:
     def _drive(self, plan: Plan, job_input: JobInput, size: int, stop: Stop) -> list[Completion]:
         engine, before = self._engine, astuple(self.counters)
         arrivals = job_input.arrivals(RowMaker(plan.model, plan.rows, datetime.now()), engine.start, self._console.warn)
-        in_flight = InFlight(plan.model, plan.options.seed)
+        in_flight = InFlight(plan.model, plan.options.seed, cache_output=True)
         feeder = Feeder(arrivals, in_flight, engine, plan.options.sort_memory)
         completions: list[Completion] = []
         try:

@@ -79,6 +79,10 @@ def test_the_table_equals_that_of_a_run(stand_in, chat_model, write_input):
         assert bare["output"].to_pylist()[:3] == [expected["output"][0], None, None]
         assert bare["prompt_tokens"][3].as_py() == expected["prompt_tokens"][1]
 
+        written_out = engine.generate(["@Ann, hello"])["output"]
+        for template in ("@{{ name }}, hello", write_input("template.txt", b"@{{ name }}, hello\n")):
+            assert engine.generate(pd.DataFrame({"name": ["Ann"]}), template=template)["output"] == written_out
+
 
 def test_only_a_seed_repeats_a_sample(engine):
     def sample(**options):
@@ -100,6 +104,9 @@ def test_wrong_arguments_say_what_to_do_and_leave_it_usable(engine, shape_model)
         ([[5]], {"max_token": 1}, TypeError, "Did you mean `max_tokens`"),
         ([[5]], {"dtype": "float16"}, TypeError, "batchgen.Engine"),
         ([[5]], {"overwrite": True}, TypeError, "batchgen.run"),
+        ([[5]], {"ignore_eos": True}, TypeError, "setting of a row"),
+        ([[5]], {"continuation_column": "a"}, TypeError, "does not apply to generate"),
+        ([[5]], {"json_schema": int}, TypeError, "model_json_schema"),
         ([[5]], {"max_tokens": 1.5}, usage, "max_tokens"),
         ([[5]], {"n": True}, usage, "`n`"),
         ([[5]], {"top_p": 2}, usage, "at most 1"),

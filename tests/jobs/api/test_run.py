@@ -62,6 +62,8 @@ def test_a_dry_run_and_wrong_arguments_write_nothing(stand_in, shape_model, rows
         (pd.DataFrame({"prompt": ["a"]}), {}, TypeError, "batchgen.Engine"),
         ("absent.jsonl", {}, batchgen.UsageError, "does not exist"),
         (rows, {"temprature": 1}, TypeError, "Did you mean `temperature`"),
+        (rows, {"task": "judge"}, batchgen.UsageError, "score"),
+        (rows, {"task": "score", "dry_run": True}, batchgen.UsageError, "no column `continuation`"),
         (rows, {"max_runtime": "soon"}, batchgen.UsageError, "not a time"),
         (rows, {"config": "absent.toml"}, batchgen.UsageError, "Cannot read absent.toml"),
     ]:
