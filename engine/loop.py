@@ -50,5 +50,5 @@ class Loop:
         if planned:
             # A grammar's mask needs the token that was just collected. It is filled while the forward half runs.
             plan, ticket = planned
-            self._in_flight = ticket, self.device.launch_draws(plan, self.scheduler.extras(ticket))
+            self._in_flight = ticket, self.device.launch_draws(plan.draws, self.scheduler.extras(ticket))
         return self.scheduler.outbox.take()

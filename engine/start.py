@@ -12,6 +12,7 @@ from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.loop import Loop
 from batchgen.engine.model.decoder import Decoder
 from batchgen.engine.model.files import fetch_weights, read_config, read_tokenizer
+from batchgen.engine.model.group import ALONE, Group
 from batchgen.engine.model.rope import rope_table
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.model.weights import Weights
@@ -27,13 +28,16 @@ from batchgen.engine.speculation.layouts import load_head
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def start_engine(options: EngineOptions) -> Loop:
+def start_engine(options: EngineOptions, group: Group = ALONE) -> Loop:
     config = read_config(options)
+    if options.draft and options.speculate and group.size > 1:
+        raise EngineError("--draft cannot be used with --tensor-parallel; leave one out")
     draft = read_head_config(options.draft, options.model, config) if options.draft and options.speculate else None
-    device = choose_device(options.device)
+    device = choose_device(options.device, group.rank)
     dtype = _choose_dtype(options.dtype, device, config)
     with device_errors():
-        decoder = _load_decoder(options, config, device, dtype)
+        decoder = _load_decoder(options, config, device, dtype, group)
+        group.join(device)
         runner = start_runner(decoder, load_head(draft, decoder) if draft else None, options)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     limits = runner.limits
@@ -48,22 +52,23 @@ def load_weights(loop: Loop, model: str) -> None:
     """
     runner = loop.device
     assert isinstance(runner, Runner)
-    runner.decoder.weights.load(fetch_weights(EngineOptions(model)))
-    runner.limits = replace(runner.limits, has_output_head=runner.decoder.weights.has_head)
+    runner.load_weights(fetch_weights(EngineOptions(model)))
     loop.reset()
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, rank: int = 0) -> torch.device:
+    """Each rank takes the GPU after the one before."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
         raise EngineError(f"the device {name} is not supported; use cpu, cuda or cuda:N")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise EngineError(f"there is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
-    torch.cuda.set_device(int(index or 0))
+    device = torch.device("cuda", int(index or 0) + rank)
+    if device.index >= torch.cuda.device_count():
+        raise EngineError(f"there is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices")
+    torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default one
-    return torch.device("cuda", int(index or 0))
+    return device
 
 
 def _choose_dtype(name: str, device: torch.device, config: dict[str, Any]) -> torch.dtype:
@@ -76,20 +81,23 @@ def _choose_dtype(name: str, device: torch.device, config: dict[str, Any]) -> to
     return torch.bfloat16 if has_bfloat16 and saved_as != "float16" else torch.float16
 
 
-def _load_decoder(options: EngineOptions, config: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Decoder:
+def _load_decoder(
+    options: EngineOptions, config: dict[str, Any], device: torch.device, dtype: torch.dtype, group: Group
+) -> Decoder:
     shape = Shape.of(config)
-    weights = Weights(shape, device, dtype)  # before the download, so that a model too large for the GPU fails early
+    weights = Weights(shape, device, dtype, group)  # before the download, so that too large a model fails early
     weights.randomize() if options.random_weights else weights.load(fetch_weights(options))
     rope = rope_table(config, shape.head_dim, options.max_context or config["max_position_embeddings"], device)
     kernels = import_module(f"batchgen.engine.kernels.{'on_gpu' if device.type == 'cuda' else 'twins'}")
-    return Decoder(shape, weights, rope, kernels)
+    return Decoder(weights, rope, kernels, group)
 
 
 def start_runner(decoder: Decoder, head: Head | None, options: EngineOptions) -> Runner:
     like = decoder.weights.norm
     attention = Attention(decoder.shape, like.device, like.dtype, decoder.kernels)
     runner = Runner(decoder, attention, choose_limits(decoder, attention, options.speculate), head)
-    runner.allocate_slots(choose_num_slots(runner, warm_up(runner) if like.is_cuda else 0, options.kv_tokens))
+    num_slots = choose_num_slots(runner, warm_up(runner) if like.is_cuda else 0, options.kv_tokens)
+    runner.allocate_slots(decoder.group.least(num_slots, like.device))
     if like.is_cuda:
         capture_graphs(runner)
     if options.speculate:

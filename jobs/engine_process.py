@@ -24,7 +24,7 @@ EXIT_SECONDS = 0.5  # a GPU's driver can take seconds to let go, which a command
 
 
 class EngineProcess:
-    """Any thread may `start`, `submit` and `stop`. One thread does the rest."""
+    """Any thread may `start`, `submit`, `stop` and `tell`. One thread does the rest."""
 
     def __init__(self, options: EngineOptions, start: worker.StartEngine | None = None) -> None:
         """`start` is pickled, so it must be a function that the child can import."""
@@ -53,11 +53,11 @@ class EngineProcess:
             self._send(self._recipe)
 
     def submit(self, requests: Requests) -> None:
-        self._send((worker.submit, (requests,), False))
+        self.tell(worker.submit, requests)
 
     def stop(self, samples: list[tuple[int, int]]) -> None:
         if samples:
-            self._send((worker.stop, (samples,), False))
+            self.tell(worker.stop, samples)
 
     def receive(self, timeout: float) -> list[Results]:
         """What has come, waiting up to `timeout` for a first message. A failure is raised after what came before it."""
@@ -77,6 +77,10 @@ class EngineProcess:
         while not self.info:
             self._read_message()
         return self.info
+
+    def tell(self, function: Callable[..., object], *arguments: Any) -> None:
+        """As `call`, without waiting for it."""
+        self._send((function, arguments, False))
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs `function(loop, *arguments)` in the engine's process, between two steps. All of it is pickled."""

@@ -41,6 +41,10 @@ def stop(loop: "Loop", samples: list[tuple[int, int]]) -> None:
         loop.stop(request_id, sample)
 
 
+def expect_more(loop: "Loop", more: bool) -> None:
+    loop.expect_more(more)
+
+
 def reset(loop: "Loop") -> None:
     loop.reset()
 
@@ -57,6 +61,8 @@ def load_weights(loop: "Loop", folder: str) -> str | None:
 
 
 def main(descriptor: str) -> None:
+    # By default torch's idle threads spin, which makes a CPU job ten times slower as soon as it shares a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.dup2(2, 1)  # what libraries print must not mix with the parent's own output
     os.set_inheritable(int(descriptor), False)  # or a compiler that we start would hide our death from the parent
     channel = Channel(socket.socket(fileno=int(descriptor)))

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from batchgen.engine.diagnostics.synthetic import complete
 from batchgen.engine.loop import Loop
-from batchgen.engine.request import EngineOptions
+from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.runner.runner import Launched, Runner
-from batchgen.engine.step import Draw, Extras, Limits, Plan
+from batchgen.engine.step import Draw, Extras, Ints, Limits, Plan
 
 OUTPUT_TOKENS = 24
 
@@ -34,13 +34,13 @@ class Recorder:
     def launch_forward(self, plan: Plan) -> None:
         self.runner.launch_forward(plan)
 
-    def launch_draws(self, plan: Plan, extras: Extras | None) -> Launched:
-        decoder, buffers, launched = self.runner.decoder, self.runner.buffers, self.runner.launch_draws(plan, extras)
-        hits, tokens = launched.wait().hits, plan.draws[:, Draw.TOKEN].tolist()
+    def launch_draws(self, draws: Ints, extras: Extras | None) -> Launched:
+        decoder, buffers, launched = self.runner.decoder, self.runner.buffers, self.runner.launch_draws(draws, extras)
+        hits, tokens = launched.wait().hits, draws[:, Draw.TOKEN].tolist()
         if not tokens:
             return launched
         logits = decoder.logits(decoder.finish(buffers.stream[tokens], buffers.parts[tokens]))
-        for (_, row, offset, _, num_drafts, _), num_hits, own in zip(plan.draws.tolist(), hits, logits, strict=True):
+        for (_, row, offset, _, num_drafts, _), num_hits, own in zip(draws.tolist(), hits, logits, strict=True):
             accepted = min(int(num_hits), num_drafts)
             if offset <= accepted:
                 last, seed = buffers.states[row, :2].tolist()
@@ -67,6 +67,8 @@ def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | 
     """
     runner = loop.device
     assert isinstance(runner, Runner)
+    if runner.decoder.group.size > 1:
+        raise EngineError("--check-logits runs on one rank; leave out --tensor-parallel")
     runner.attention.chunks.prepare(wait=True)
     prompts = prompts or mixed_prompts(runner.limits.vocab_size, runner.limits.max_context)
     recorder = Recorder(runner, runner.limits)
@@ -74,10 +76,9 @@ def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | 
     loop.reset()  # its cache was overwritten
     ours = [recorder.logits[i, len(prompts[i]) + j] for i, output in enumerate(outputs) for j in range(len(output))]
 
-    has_room = (
-        runner.buffers.device.type == "cuda" and torch.cuda.mem_get_info()[0] > 12 * runner.decoder.shape.matrix_size
-    )
-    device = runner.buffers.device if has_room else torch.device("cpu")
+    device = runner.buffers.device
+    if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 5 * runner.decoder.weights.nbytes:
+        device = torch.device("cpu")
 
     @torch.no_grad()
     def reference(dtype: torch.dtype) -> Tensor:

@@ -36,6 +36,13 @@ class Edits:
 
 
 @dataclass(frozen=True)
+class Routing:
+    weight: Tensor  # [experts, hidden]
+    top_k: int
+    normalize: bool  # the chosen experts' shares add up to 1
+
+
+@dataclass(frozen=True)
 class TileShape:
     thin: int  # queries, which are tokens times the query heads of one KV head; for one row's decode or drafts
     wide: int  # for prefill and for groups

@@ -12,7 +12,7 @@ TILE_TOKENS, TILE_WEIGHTS, TILE_DEPTH, BAND_TILES = 128, 256, 64, 16
 
 
 @triton.jit
-def _gate(pairs):
+def gate(pairs):
     gate, up = tl.split(pairs)
     return tl.fdiv(gate * up, 1 + tl.exp2(gate * -1.4426950408889634))
 
@@ -22,7 +22,7 @@ def _activate(product, out, INNER: tl.constexpr, BLOCK: tl.constexpr):
     token, columns = tl.program_id(0), tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
     pairs = tl.load(product + token.to(tl.int64) * 2 * INNER + columns, columns < 2 * INNER, 0).to(tl.float32)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + token.to(tl.int64) * INNER + columns, _gate(tl.reshape(pairs, (BLOCK, 2))), columns < INNER)
+    tl.store(out + token.to(tl.int64) * INNER + columns, gate(tl.reshape(pairs, (BLOCK, 2))), columns < INNER)
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def _tile(x, weight, out, m, n, HIDDEN: tl.constexpr, M: tl.constexpr, N: tl.con
     product = tl.zeros((M, N), tl.float32)
     for k in range(tl.cdiv(HIDDEN, K)):
         product = tl.dot(x.load([m, k * K]), weight.load([n, k * K]).T, product)
-    out.store([m, n // 2], _gate(tl.reshape(product, (M, N // 2, 2))).to(out.dtype))
+    out.store([m, n // 2], gate(tl.reshape(product, (M, N // 2, 2))).to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["tiles_m"])

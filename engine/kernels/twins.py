@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchgen.engine.kernels.arguments import HASH_FACTORS, Batch, Edits, TileShape
+from batchgen.engine.kernels.arguments import HASH_FACTORS, Batch, Edits, Routing, TileShape
 from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART, ROW_STATE, STATE_FIELD
 
 
@@ -21,6 +21,18 @@ def gated_product(x: Tensor, weight: Tensor) -> Tensor:
     """[tokens, hidden] to silu(gate) * up, [tokens, inner]. Gate and up alternate in weight, [2 * inner, hidden]."""
     gate, up = F.linear(x, weight).unflatten(1, (-1, 2)).float().unbind(2)
     return (F.silu(gate) * up).to(x.dtype)
+
+
+def add_experts(stream: Tensor, x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> None:
+    """Add to the stream each token's likeliest experts' outputs, by their shares. The weights lead with the expert."""
+    shares, chosen = F.linear(x, routing.weight).float().softmax(1).sort(descending=True, stable=True)
+    shares, chosen = shares[:, : routing.top_k], chosen[:, : routing.top_k]
+    shares = shares / shares.sum(1, keepdim=True) if routing.normalize else shares
+    total = stream.float()
+    for expert in chosen.unique().tolist():
+        tokens, nth = (chosen == expert).nonzero().T
+        total[tokens] += shares[tokens, nth, None] * F.linear(gated_product(x[tokens], gate_up[expert]), down[expert])
+    stream.copy_(total)
 
 
 def rope_and_store(qkv: Tensor, cache: Tensor, rope: Tensor, norms: Tensor | None, eps: float, batch: Batch) -> None:

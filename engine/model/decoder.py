@@ -1,4 +1,4 @@
-"""The Llama, Qwen2 and Qwen3 decoder, in two halves so that only sampled tokens pay for the end of the last layer."""
+"""The decoder of every family, in two halves so that only sampled tokens pay for the end of the last layer."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchgen.engine.kernels.arguments import Batch
-from batchgen.engine.model.shape import Shape
+from batchgen.engine.model.group import ALONE, Group
 from batchgen.engine.model.weights import Layer, Weights
 
 
 class Decoder:
-    def __init__(self, shape: Shape, weights: Weights, rope: Tensor, kernels: ModuleType) -> None:
-        self.shape = shape
+    def __init__(self, weights: Weights, rope: Tensor, kernels: ModuleType, group: Group) -> None:
+        self.shape = weights.shape  # of this rank's slice
+        self.group = group
         self.weights = weights
         self.rope = rope
         self.kernels = kernels
@@ -34,7 +35,7 @@ class Decoder:
         cache: [layers, slots, kv heads, 2, head_dim].
         """
         shape, kernels = self.shape, self.kernels
-        torch.index_select(self.weights.embedding, 0, ids, out=stream)
+        self._embed(ids, stream)
         tapped = {}
         for index, (layer, layer_cache) in enumerate(zip(self.weights.layers, cache, strict=True)):
             if index in taps:
@@ -44,22 +45,41 @@ class Decoder:
             kernels.rope_and_store(qkv, layer_cache, self.rope, layer.qk_norms, shape.eps, batch)
             attend(qkv[:, : shape.heads], layer_cache)
             if layer is not self.weights.layers[-1]:
-                finish_layer(kernels, layer, stream, batch.parts[: len(ids)], shape.eps)
+                finish_layer(kernels, layer, stream, batch.parts[: len(ids)], shape.eps, self.group)
         return [tapped[index] for index in taps]
 
     def finish(self, stream: Tensor, attention: Tensor) -> Tensor:
         """The final states, [draws, hidden], of tokens picked from what `forward` left."""
-        finish_layer(self.kernels, self.weights.layers[-1], stream, attention, self.shape.eps)
+        finish_layer(self.kernels, self.weights.layers[-1], stream, attention, self.shape.eps, self.group)
         states: Tensor = self.kernels.rms_norm(stream, self.weights.norm, self.shape.eps)
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        return F.linear(states, self.weights.head)
+        logits = F.linear(states, self.weights.head)
+        return logits if len(self.weights.head) == self.shape.vocab else self.group.side_by_side(logits)
+
+    def _embed(self, ids: Tensor, stream: Tensor) -> None:
+        held = len(self.weights.embedding)
+        if held == self.shape.vocab:
+            torch.index_select(self.weights.embedding, 0, ids, out=stream)
+        else:
+            stream[:] = torch.where((ids // held == self.group.rank)[:, None], self.weights.embedding[ids % held], 0)
+            self.group.sum(stream)
 
 
-def finish_layer(kernels: ModuleType, layer: Layer, stream: Tensor, attention: Tensor, eps: float) -> None:
+def finish_layer(
+    kernels: ModuleType, layer: Layer, stream: Tensor, attention: Tensor, eps: float, group: Group = ALONE
+) -> None:
     """All that follows attention, in place. Each product adds itself to the stream, which saves a pass over memory."""
-    stream.addmm_(attention.flatten(1), layer.out.T)
     if layer.out_bias is not None:
         stream += layer.out_bias
-    stream.addmm_(kernels.gated_product(kernels.rms_norm(stream, layer.mlp_norm, eps), layer.gate_up), layer.down.T)
+    group.begin_sum(stream)
+    stream.addmm_(attention.flatten(1), layer.out.T)
+    group.sum(stream)
+    normed = kernels.rms_norm(stream, layer.mlp_norm, eps)
+    group.begin_sum(stream)
+    if layer.routing:
+        kernels.add_experts(stream, normed, layer.routing, layer.gate_up, layer.down)
+    else:
+        stream.addmm_(kernels.gated_product(normed, layer.gate_up), layer.down.T)
+    group.sum(stream)

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. Weights are fetched only when asked for."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,15 @@ def read_tokenizer(options: EngineOptions) -> str:
 def fetch(options: EngineOptions, names: list[str]) -> Path:
     if Path(options.model).is_dir():
         return Path(options.model)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     try:
+        # The Hub's client draws a bar also when there is nothing to download, and also into a log.
+        cached = any(
+            isinstance(try_to_load_from_cache(options.model, n, revision=options.revision), str) for n in names
+        )
+        enable_progress_bars() if sys.stderr.isatty() and not cached else disable_progress_bars()
         return Path(snapshot_download(options.model, revision=options.revision, allow_patterns=names))
     except Exception as error:  # the Hub's client passes on the errors of its HTTP library
         raise EngineError(f"cannot fetch the model {options.model}: {error}") from error

@@ -15,11 +15,12 @@ from filelock import FileLock
 
 
 @contextmanager
-def compile_cache() -> Iterator[None]:
-    """Run each kernel for the first time inside this."""
+def compile_cache(rank: int) -> Iterator[None]:
+    """Run each kernel for the first time inside this. The ranks of one model must not wait for each other."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchgen", socket.gethostname())
     os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(home))
-    folder = Path(os.environ.setdefault("TRITON_CACHE_DIR", str(home / "triton")))
+    folder = Path(os.environ.get("TRITON_CACHE_DIR") or home / "triton", f"rank{rank}" if rank else "")
+    os.environ["TRITON_CACHE_DIR"] = str(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "batchgen.lock"):
         yield

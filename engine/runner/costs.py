@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -23,15 +24,16 @@ def measure_costs(runner: Runner) -> Costs:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def line(run: Callable[[int], object]) -> tuple[float, float]:
+    def line(*halves: Callable[[int], None]) -> tuple[float, float]:
         """The seconds of an empty step, and of each token."""
-        short, long = seconds(lambda: run(few)), seconds(lambda: run(many))
+        short, long = (sum(seconds(partial(half, size)) for half in halves) for size in (few, many))
         return short, max(long - short, long / 20) / (many - few)
 
-    step, token = line(lambda size: (runner.forward_graphs.run(size), runner.draw_graphs.run(size)))
+    step, token = line(runner.forward_graphs.run, runner.draw_graphs.run)
     read = seconds(table.max) / table.nbytes * shape.kv_size * runner.buffers.stream.itemsize
     if not (drafter := runner.drafter):
         return Costs(step / token, read / token)
-    draft_step, draft_token = line(lambda size: (drafter.rewind(), drafter.graphs.run(size)))  # type: ignore[func-returns-value]
+    drafter.rewind()
+    draft_step, draft_token = line(drafter.graphs.run)
     share = drafter.head.shape.kv_size / shape.kv_size
     return Costs(step / token, read / token, draft_step / token, draft_token / token, share)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from batchgen.engine.runner.graphs import Graphs
 from batchgen.engine.runner.lookup import Lookup
 from batchgen.engine.runner.sampler import Sampler
 from batchgen.engine.speculation.head import Head
-from batchgen.engine.step import FREE, MAX_DRAFTS, Extras, Limits, Outcome, Plan, Token
+from batchgen.engine.step import FREE, MAX_DRAFTS, Extras, Ints, Limits, Outcome, Plan, Token
 
 WRITES_AT_ONCE = 1 << 22  # bounds their memory on the device
 
@@ -59,12 +60,19 @@ class Runner:
         if self.drafter:
             self.drafter.allocate_slots(num_slots)
 
+    def load_weights(self, files: list[Path]) -> None:
+        self.decoder.weights.load(files)
+        self.limits = replace(self.limits, has_output_head=self.decoder.weights.has_head)
+        self.decoder.group.mirror("load_weights", files)
+
     def reset(self) -> None:
+        self.decoder.group.mirror("reset")
         if self._lookup:
             self._lookup.corpus.clear()
 
     @device_errors()
     def launch_forward(self, plan: Plan) -> None:
+        self.decoder.group.mirror("launch_forward", plan)
         buffers = self.buffers
         if len(plan.new_rows):
             buffers.states[buffers.send(plan.new_rows)] = buffers.send(plan.new_states[:, None].view(np.int32))
@@ -84,16 +92,18 @@ class Runner:
             self.forward(size, plan.chunks.tolist())
         else:
             self.forward_graphs.run(size)
-        self.attention.chunks.notice(plan.tokens[:, Token.OFFSET])
+        if self.decoder.group.size == 1:  # FlashInfer would load at another time on each rank
+            self.attention.chunks.notice(plan.tokens[:, Token.OFFSET])
 
     @device_errors()
-    def launch_draws(self, plan: Plan, extras: Extras | None) -> "Launched":
+    def launch_draws(self, draws: Ints, extras: Extras | None) -> "Launched":
         """Extras come in too many combinations for graphs, and launching them hides behind the forward half."""
-        buffers, count = self.buffers, len(plan.draws)
+        self.decoder.group.mirror("launch_draws", draws, extras)
+        buffers, count = self.buffers, len(draws)
         further: dict[str, Tensor] = {}
         if count:
             size = count if extras else self.draw_graphs.padded(count)
-            buffers.fill(buffers.draws, plan.draws, size)
+            buffers.fill(buffers.draws, draws, size)
             if extras:
                 further = self.draw(size, extras)
             else:

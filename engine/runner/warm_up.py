@@ -29,9 +29,9 @@ def warm_up(runner: Runner) -> int:
         pooling = np.ones(size, np.float32), np.arange(size, dtype=np.int32)
         runner.draw(size, Extras(free, free, masks, True, logprobs, *pooling))
 
-    with compile_cache():  # thin and full steps use different kernels
-        plain(8)
-        plain(limits.full_sizes[0])
+    with compile_cache(runner.decoder.group.rank):
+        for size in (8, 2048):  # thin and full steps use different kernels
+            plain(size)
         with_extras(8)
     # Graphs have memory of their own, apart from what runs outside them.
     in_graphs, outside = _memory_of(lambda: plain(largest)), _memory_of(lambda: with_extras(largest))

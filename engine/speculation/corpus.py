@@ -28,7 +28,9 @@ class Corpus:
         places = torch.arange(self._end, self._end + len(tokens), dtype=torch.int32, device=tokens.device) % SIZE
         self._end = (self._end + len(tokens)) % SIZE
         self._ring[places] = tokens
-        self._index[self._entries(self._ring[(places[:, None] - self.back) % SIZE])] = places[:, None]
+        entries = self._entries(self._ring[(places[:, None] - self.back) % SIZE]).flatten()
+        # Plain writes to one entry would race, and ranks that share a model must all guess alike.
+        self._index.scatter_reduce_(0, entries, places.repeat_interleave(3), "amax", include_self=False)
 
     def guess(self, endings: Tensor, ahead: Tensor) -> tuple[Tensor, Tensor]:
         """endings: [rows, MAX_MATCH] last tokens, the latest first. Returns each match's length, and its sequel."""

@@ -21,6 +21,9 @@ ORIGINAL = {"rope_theta": 1e4, "original_max_position_embeddings": 128}
 MODELS = {
     "llama": ("llama", {}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "attention_bias": True, "num_key_value_heads": 4}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
     "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
 }
@@ -58,8 +61,9 @@ def test_greedy_output_on_tiny_models(tmp_path, name, speculate):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_greedy_output_on_the_gpu(tmp_path):
-    model = save_tiny_model(tmp_path, MODELS["qwen3"][0], **MODELS["qwen3"][1])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+def test_greedy_output_on_the_gpu(tmp_path, name):
+    model = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
     prompts = nested_prompts(np.random.default_rng(0), 96)
     loop = start(tmp_path, "cuda", kv_tokens=4000)
     check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
@@ -169,6 +173,7 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, edit, message):
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"architectures": ["MistralForCausalLM"], "model_type": "mistral", "max_position_embeddings": 9000}, "4096"),
         ({"use_sliding_window": True}, "use_sliding_window"),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 from batchgen.engine.attention.chunks import ChunkAttention
 from batchgen.engine.attention.tiles import gpu_tile
 from batchgen.engine.kernels import twins
-from batchgen.engine.kernels.arguments import Batch, Edits
+from batchgen.engine.kernels.arguments import Batch, Edits, Routing
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.step import MAX_DRAFTS, NOT_FINITE, OWN_PART, ROW_STATE
 
@@ -78,6 +78,17 @@ def test_fused_gated_product():
     x, weight, out = randn(2200, 96), randn(2 * 136, 96) / 8, randn(2200, 136)
     fused_product(x, weight, out, programs=5)  # 36 tiles, so the last is halved
     assert_close(out, twins.gated_product(x, weight))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(("tokens", "normalize"), [(3, True), (900 if GPU else 150, False)])
+def test_add_experts(tokens, normalize):
+    routing, gate_up, down = Routing(randn(5, 128) / 8, 2, normalize), randn(5, 2 * 72, 128) / 8, randn(5, 128, 72) / 4
+    x, actual = randn(tokens, 128), randn(tokens, 128)
+    expected, x[0] = actual.clone(), math.nan  # as padding may be
+    kernels.add_experts(actual, x, routing, gate_up, down)
+    twins.add_experts(expected, x, routing, gate_up, down)
+    assert_close(actual[1:], expected[1:])
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS)

@@ -47,8 +47,8 @@ class CheckingDevice:
         self.texts = self._forward(plan)
         self._check_attention(plan, self.texts)
 
-    def launch_draws(self, plan, extras):
-        outcome = self._draw(plan, self.texts, extras)
+    def launch_draws(self, draws, extras):
+        outcome = self._draw(draws, self.texts, extras)
         return SimpleNamespace(wait=lambda: outcome)
 
     def _text(self, table, end):
@@ -85,13 +85,13 @@ class CheckingDevice:
             next_part += num_parts
         assert next_part <= len(texts) + self.limits.max_parts
 
-    def _draw(self, plan, texts, extras):
+    def _draw(self, draws, texts, extras):
         vocab = self.limits.vocab_size
-        tokens = [next_token(texts[token], self.seed[row], vocab) for token, row, *_ in plan.draws.tolist()]
+        tokens = [next_token(texts[token], self.seed[row], vocab) for token, row, *_ in draws.tolist()]
         if extras:
             tokens = np.where(extras.given == FREE, tokens, extras.given).tolist()
         hits, matches = np.zeros((2, len(tokens)), np.int32)
-        for draw, (_, row, offset, table, num_drafts, sure) in enumerate(plan.draws.tolist()):
+        for draw, (_, row, offset, table, num_drafts, sure) in enumerate(draws.tolist()):
             if offset:
                 continue
             own = tokens[draw : draw + num_drafts + 1]
@@ -106,6 +106,6 @@ class CheckingDevice:
                 self.guesses[row].append(right if self.rng.random() < 0.8 else self.rng.randrange(vocab))
             matches[draw] = self.rng.randrange(3)
         # A token's "log-probability" names the text that it was drawn after.
-        chosen = np.array([fingerprint(texts[token]) for token in plan.draws[:, 0]], np.float32)
+        chosen = np.array([fingerprint(texts[token]) for token in draws[:, 0]], np.float32)
         logprobs = Logprobs(chosen, *np.zeros((2, len(tokens), 0))) if extras and extras.logprobs is not None else None
         return Outcome(np.array(tokens, np.int32), hits, matches, logprobs)
