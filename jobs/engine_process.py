@@ -59,6 +59,9 @@ class EngineProcess:
         if samples:
             self.tell(worker.stop, samples)
 
+    def expect_more(self, more: bool) -> None:
+        self.tell(worker.expect_more, more)
+
     def receive(self, timeout: float) -> list[Results]:
         """What has come, waiting up to `timeout` for a first message. A failure is raised after what came before it."""
         while self._selector.select(timeout):

@@ -23,7 +23,7 @@ class Feeder:
         self._room = threading.Condition()
         self._samples = 0  # handed on, and not yet released
         self._bytes = 0.0
-        self._cancelled = False
+        self._cancelled = self._held_back = False
         self._failed: deque[Row] = deque()
         self.has_read_all = False
         self.first_submitted: float | None = None  # on the monotonic clock
@@ -74,6 +74,8 @@ class Feeder:
                 self._engine.submit(self._in_flight.begin(rows))
                 self.last_submitted = time.monotonic()
                 self.first_submitted = self.first_submitted or self.last_submitted
+        if self._held_back:
+            self._engine.expect_more(False)
 
     def _without_failures(self, arrivals: Iterator[Arrival]) -> Iterator[Arrival]:
         for arrival in arrivals:
@@ -86,13 +88,17 @@ class Feeder:
         self.has_read_all = True
 
     def _reserve(self, rows: list[Row]) -> None:
+        if not self._held_back and not self._has_room():
+            self._held_back = True
+            self._engine.expect_more(True)
         with self._room:
-            self._room.wait_for(
-                lambda: self._cancelled or (self._samples < WINDOW_SAMPLES and self._bytes < WINDOW_BYTES)
-            )
+            self._room.wait_for(lambda: self._cancelled or self._has_room())
             self._check_cancelled()
             self._samples += sum(len(row.samples) for row in rows)
             self._bytes += sum(row.nbytes for row in rows)
+
+    def _has_room(self) -> bool:
+        return self._samples < WINDOW_SAMPLES and self._bytes < WINDOW_BYTES
 
     def _check_cancelled(self) -> None:
         if self._cancelled:

@@ -105,6 +105,9 @@ class StandIn:
             lines = zip(seeds, lengths, requests.samples, strict=True)
             self._log("".join(f"{seed} {length} {len(samples)}\n" for seed, length, samples in lines))
 
+    def expect_more(self, more):
+        pass
+
     def stop(self, request_id, sample):
         self._stopped.add((request_id, sample))
 
