@@ -56,8 +56,8 @@ class LogprobColumns:
 
     @cached_property
     def _texts(self) -> pa.Array:
-        tokenizer, size = self._model.tokenizer, self._model.vocab_size
-        return pa.array(tokenizer.token_texts(size), pa.string()) if tokenizer else pa.nulls(size, pa.string())
+        texts = self._model.token_texts
+        return pa.array(texts, pa.string()) if texts else pa.nulls(self._model.vocab_size, pa.string())
 
 
 def _grouped(values: pa.Array, like: Sequence[NDArray[Any] | None]) -> pa.ListArray:

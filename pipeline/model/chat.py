@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -24,19 +25,13 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, now: datetime) -> None:
         self._protect = tokenizer.protect
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = to_json
-        environment.globals.update(tokenizer.special_tokens, raise_exception=_refuse, strftime_now=now.strftime)
+        self._variables = {**tokenizer.special_tokens, "raise_exception": _refuse, "strftime_now": now.strftime}
         named = _named_templates(tokenizer)
         self._takes_tools = template_reads(tokenizer, "tools")
         try:
-            self._templates = {name: environment.from_string(source) for name, source in named.items()}
+            self._templates = {name: _compiled(source) for name, source in named.items()}
         except jinja2.TemplateError as error:
             raise BatchgenError(f"The model's chat template does not compile: {error}") from None
-        for template in self._templates.values():
-            template.globals = dict(template.globals)  # Jinja copies them for each row, and a ChainMap is slow at that
 
     @property
     def exists(self) -> bool:
@@ -63,6 +58,7 @@ class ChatTemplate:
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
         try:
             return template.render(
+                self._variables,
                 messages=_map_text(self._protect, messages),
                 tools=_map_text(self._protect, tools or None),
                 documents=None,
@@ -75,6 +71,17 @@ class ChatTemplate:
 
 def template_reads(tokenizer: Tokenizer, variable: str) -> bool:
     return any(re.search(rf"\b{variable}\b", source) for source in _named_templates(tokenizer).values())
+
+
+@lru_cache(8)  # compiling can take longer than all the rest of a small call in Python
+def _compiled(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = to_json
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # Jinja copies them for each row, and a ChainMap is slow at that
+    return template
 
 
 def _named_templates(tokenizer: Tokenizer) -> dict[str, str]:

@@ -57,6 +57,10 @@ class Model:
         return load_tokenizer(self.folder) if self.has_tokenizer else None
 
     @cached_property
+    def token_texts(self) -> list[str] | None:
+        return self.tokenizer.token_texts(self.vocab_size) if self.tokenizer else None
+
+    @cached_property
     def end_tokens(self) -> frozenset[int]:
         """Publishers put them in any of three places."""
         named = [self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")]
