@@ -28,11 +28,13 @@ def status(output: str, as_json: bool) -> None:
 @click.option(
     "--input", "inputs", metavar="INPUT", multiple=True, help="Where the input is now, if it has moved since the run."
 )
-def export(output: str, file: str, inputs: tuple[str, ...]) -> None:
+@click.option("--format", "form", type=click.Choice(["openai"]), help="Write the output file of an OpenAI Batch.")
+def export(output: str, file: str, inputs: tuple[str, ...], form: str | None) -> None:
     """Write the results in OUT to one .parquet or .jsonl FILE, in input order, with the input's columns."""
     from batchgen.pipeline.output.export import export_results
+    from batchgen.pipeline.output.export_openai import export_openai
 
-    done = export_results(output, file, inputs)
+    done = (export_openai if form == "openai" else export_results)(output, file, inputs)
     click.echo(f"Wrote {done.results:,} results to {done.file}", err=True)
     if done.unfinished_rows:
         click.echo(f"Left out {done.unfinished_rows:,} input rows that have no result yet.", err=True)
