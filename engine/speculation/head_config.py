@@ -59,7 +59,7 @@ def parse_head_config(name: str, config: dict[str, Any], target: dict[str, Any])
     return HeadConfig(
         name=name,
         layer=layer,
-        shape=replace(shape, vocab=vocab, qkv_bias=layer.get("qkv_bias", shape.qkv_bias)),
+        shape=replace(shape, vocab=vocab, qkv_bias=bool(layer.get("qkv_bias", shape.qkv_bias))),
         taps=_taps(config, target["num_hidden_layers"]) if is_eagle3 else (),
         norm_before_residual=bool(flags.get("norm_before_residual")),
         norm_output=bool(flags.get("norm_output")),

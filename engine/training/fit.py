@@ -18,8 +18,6 @@ from batchgen.engine.training.unroll import ahead, chain_starts, unroll
 Part = TypeVar("Part", Head, Layer)
 
 TURN_WEIGHTS = (1.0, 0.8, 0.6)  # of a chain's first draft and those after it, which count only if it is accepted
-# Both distributions are sharpened alike. That favours the likeliest token, and leaves the logits on the target's scale.
-TEMPERATURE = 0.6
 MATRIX_RATE, NORM_RATE, OUTPUT_RATE = 3e-3, 3e-3, 1e-3
 WEIGHT_DECAY = 0.1
 WARM_UP = 0.02  # of the training; after it the rates fall in a line to zero
@@ -65,7 +63,7 @@ def _backward(head: Head, target_output: Tensor, draftable: Tensor, batch: State
     starts, depth = chain_starts(batch), len(TURN_WEIGHTS)
     # The target's state at a position predicts the next token, and one product serves all the turns.
     finals = batch.final[:, starts.start : starts.stop + depth - 1]
-    wanted = F.linear(finals / TEMPERATURE, target_output).softmax(-1)
+    wanted = F.linear(finals, target_output).softmax(-1)
     learnable = batch.is_output & draftable[batch.ids]
     counted = ahead(batch.is_output, starts, 0)
     scale = 1 / counted.sum()
@@ -73,7 +71,7 @@ def _backward(head: Head, target_output: Tensor, draftable: Tensor, batch: State
     for turn, weight in enumerate(TURN_WEIGHTS):
         counted = counted & ahead(learnable, starts, turn + 1)
         # The gradient of cross-entropy, written out: autograd would pass over the logits several times in float32.
-        error = (logits[turn].detach() / TEMPERATURE).softmax(-1).sub_(wanted[:, turn : turn + len(starts)])
+        error = logits[turn].detach().softmax(-1).sub_(wanted[:, turn : turn + len(starts)])
         gradients.append(error.mul_((counted * (weight * scale)).to(DTYPE)[..., None]))
     torch.autograd.backward(logits, gradients)
 

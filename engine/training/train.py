@@ -50,8 +50,8 @@ def train_head(
 
     saved = _head_config(name, config, target.taps, len(ids))
     output = target.output[ids]
-    # With the target's last norm folded in, the head starts out reading a state as the target does.
-    start = output.float() * target.norm.float()
+    # The head starts out reading a state as the target does, last norm included, but with less confidence.
+    start = 0.5 * output.float() * target.norm.float()
     head = empty_head(parse_head_config(name, saved, config), target.embedding, start, MAX_LENGTH + MARGIN)
     head = replace(head, target_ids=ids.int() if len(ids) < len(counts) else None)
 
@@ -61,8 +61,9 @@ def train_head(
         rows, tokens = sum(len(b.ids) for b in batches), int(sum(b.is_output.sum() for b in batches))
         say(f"The model read {rows:,} results with {tokens:,} output tokens in {time.monotonic() - began:.0f} s.")
         say(f"The head drafts {len(ids):,} tokens, which make up {counts[frequent].sum() / len(outputs):.1%} of them.")
+        say(f"Training for {seconds:.0f} s.")
         head, steps = fit(head, output, batches, _clock(seconds))
-        say(f"Trained for {seconds:.0f} s: {steps:,} steps, {steps / len(batches):.1f} passes over the results.")
+        say(f"Took {steps:,} steps, which is {steps / len(batches):.1f} passes over the results.")
         return Trained(head, saved, measure_acceptance(head, unseen))
 
 
@@ -105,7 +106,7 @@ def _head_config(name: str, target: dict[str, Any], taps: tuple[int, ...], draft
             "model_type": "llama",
             "num_hidden_layers": 1,
             "hidden_size": shape.hidden,
-            "intermediate_size": shape.inner,
+            "intermediate_size": target["intermediate_size"],
             "num_attention_heads": shape.heads,
             "num_key_value_heads": shape.kv_heads,
             "head_dim": shape.head_dim,
