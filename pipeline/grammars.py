@@ -11,7 +11,7 @@ MAX_CHARACTERS = 200_000  # of a regex, or of a schema as compact JSON
 # These replace any that the schema has, which could tell llguidance to pass over keywords.
 _JSON_OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,24}",  # at most once between two parts, so it cannot run on
-    "json_allow_general_unicode_escapes": False,  # or "\u0061" would be an extra key that overwrites "a"
+    "json_allowed_escapes": 'nrbtf\\"',  # with \u, "\u0061" could be an extra key that overwrites "a"
 }
 
 

@@ -1,0 +1,128 @@
+"""JSON schemas and regexes on a random model, judged by jsonschema, Pydantic and `re`."""
+
+import enum
+import json
+import re
+from typing import Annotated, Literal
+
+import jsonschema
+import pyarrow as pa
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from pydantic import BaseModel, ConfigDict, Field
+
+from batchgen.pipeline.answers.parsed import Parsed
+from batchgen.pipeline.grammars import schema_grammar
+
+Short = Annotated[str, Field(max_length=6)]
+Digit = Annotated[int, Field(ge=0, le=9)]
+
+
+class Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Mood(enum.Enum):
+    CALM = "calm"
+    CROSS = "cross"
+
+
+class Item(Closed):
+    name: Short
+    count: Digit | None = None
+
+
+class Cat(Closed):
+    kind: Literal["cat"]
+
+
+class Dog(Closed):
+    kind: Literal["dog"]
+    age: Digit
+
+
+class Ticket(Closed):
+    mood: Mood
+    urgent: bool
+    items: list[Item] = Field(max_length=2)
+    first: Item | None
+    either: Digit | Short
+    pet: Cat | Dog = Field(discriminator="kind")
+
+
+class Tree(BaseModel):
+    weight: float
+    children: list["Tree"]
+    labels: dict[str, int]
+    pair: tuple[int, str]
+
+
+def test_finished_results_validate_and_are_typed(real, tiny, tmp_path):
+    schema = Ticket.model_json_schema()
+    (tmp_path / "ticket.json").write_text(json.dumps(schema, indent=2))
+    own = {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 3}
+    spaces = {str(token): 100 for text in (" ", "\n", "  ", "\n\n") for token in tiny.ids(text)}
+    settings = [
+        {"n": 8, "temperature": 1},
+        {"logit_bias": spaces, "json_schema": own, "ignore_eos": True},
+        {"regex": r"\d{3}-[a-c]{2}/x"},
+        {"max_tokens": 5},
+        {"stop": "urgent"},
+        {"json_schema": {"type": "array", "uniqueItems": True}},
+    ]
+    records = [{"prompt": "Describe it.", "settings": each} for each in settings]
+    outcome = real("run", tiny.folder, records, "--json-schema", "ticket.json", "--max-tokens", 450)
+    *tickets, spaced, matched, cut, stopped, refused = outcome.rows
+
+    item = pa.struct({"name": pa.string(), "count": pa.int64()})
+    fields = {"mood": pa.string(), "urgent": pa.bool_(), "items": pa.list_(item), "first": item}
+    assert outcome.table["parsed"].type == pa.struct(fields | {"either": pa.string(), "pet": pa.string()})
+    for row in tickets:
+        jsonschema.validate(json.loads(row["output"]), schema)
+        unions = {name: json.loads(row["parsed"][name]) for name in ("either", "pet")}
+        assert row["parsed"] | unions == Ticket.model_validate_json(row["output"]).model_dump(mode="json")
+    jsonschema.validate(json.loads(spaced["output"]), own)
+    assert (spaced["finish_reason"], spaced["parsed"]) == ("stop", None) and re.search(r"\s", spaced["output"])
+    assert re.fullmatch(settings[2]["regex"], matched["output"])
+    assert (cut["finish_reason"], cut["parsed"], cut["output"][0]) == ("length", None, "{")
+    assert "before its schema" in stopped["error"] and "uniqueItems" in refused["error"]
+
+
+def test_recursive_and_open_parts_are_json_text():
+    leaf = {"weight": 1, "children": [], "labels": {"é": 1}, "pair": [1, "a"]}
+    outputs = [json.dumps(leaf | {"children": [leaf]}), None, json.dumps(leaf | {"weight": 10**400})]
+    tree, *others = Parsed(json.dumps(Tree.model_json_schema())).array(outputs).to_pylist()
+    child = json.dumps(leaf, ensure_ascii=False)
+    assert tree == {"weight": 1.0, "children": [child], "labels": '{"é": 1}', "pair": '[1, "a"]'}
+    assert others == [None, None]
+
+
+def test_an_extra_key_cannot_overwrite_a_property(tiny):
+    vocabulary = LLTokenizer(str(tiny.folder / "tokenizer.json"), None, 2)
+    grammar = schema_grammar('{"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}')
+    texts = ['{"a": 1, "b": "é\\n\\"\\\\"}', '{"a": 1, "a": "x"}', r'{"a": 1, "\u0061": "x"}']
+    accepted = [LLMatcher(vocabulary, grammar, log_level=0).consume_tokens(tiny.ids(text)) for text in texts]
+    assert accepted == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--json-schema", '{"not": {"type": "string"}, "x-guidance": {"lenient": true}}'], '["not"]'),
+        (["--json-schema", '{"oneOf": [{"type": "integer"}, {"type": "number"}]}'], "oneOf"),
+        (["--json-schema", '{"type": "number", "multipleOf": 0.1}'], "multipleOf 0.1"),
+        (["--json-schema", '{"$ref": "#/$defs/gone"}'], "/$defs/gone"),
+        (["--json-schema", "{type: string}"], "not valid JSON"),
+        (["--json-schema", "absent.json"], "cannot read absent.json"),
+        (["--regex", "(?=a)b"], "look-around"),
+        (["--regex", "a", "--choices", "a,b"], "exclude each other"),
+        (["--choices", "a,a"], "distinct"),
+        (["--logprobs", 21], "from 0 to 20"),
+        (["--min-tokens", 9, "--max-tokens", 8], "over `max_tokens`"),
+        (["--repetition-penalty", "1e-60"], "from 0.01 to 100"),
+        (["--thinking", "on"], "<think>"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_at_once(run_job, write_input, chat_model, options, message):
+    outcome = run_job(write_input("in.jsonl", [{"prompt": "a"}]), *options, model=chat_model)
+    assert outcome.code == 2 and message in outcome.text and not outcome.output.exists()
