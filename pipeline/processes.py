@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import batchgen
-
 # What a terminal, SLURM or systemd sends to all of a job's processes. The first process answers for them all.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
@@ -24,7 +22,8 @@ importlib.import_module(module).main(*arguments)
 
 def start_process(module: str, *arguments: str, **popen: Any) -> subprocess.Popen[bytes]:
     """Calls the module's `main`. Unlike multiprocessing, it does not run the user's script again."""
-    command = [sys.executable, "-P", "-c", _BOOT, str(Path(batchgen.__file__).parent.parent), module, *arguments]
+    root = Path(sys.modules["batchgen"].__path__[0]).parent  # an import would make the pipeline depend on the API
+    command = [sys.executable, "-P", "-c", _BOOT, str(root), module, *arguments]
     # A child inherits the mask, so it is deaf to these signals from its first instruction.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

@@ -125,7 +125,7 @@ class Session:
         except BaseException:
             feeder.close()
             feeder.join()
-            if feeder.first_submitted and not self._closed:
+            if (feeder.first_submitted or stop()) and not self._closed:  # a wrong argument leaves the cache alone
                 engine.reset()  # or the next call would get these rows' results
             raise
         return completions
