@@ -11,6 +11,7 @@ import click
 from click.core import ParameterSource
 
 from batchgen.jobs.options import DEFAULT_MODEL, Options, applies
+from batchgen.pipeline.shard import Shard
 
 
 class _Text(click.ParamType):
@@ -90,6 +91,16 @@ class _Duration(click.ParamType):
         ):
             return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
         self.fail(f"{value!r} is not a time such as 90, 45m, 1h30m or 03:50:00", param, ctx)
+
+
+class _Shard(click.ParamType):
+    name = "i/n"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Shard:
+        try:
+            return Shard.parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
 
 
 def _option(*names: str, **settings: Any) -> click.Option:
@@ -185,6 +196,7 @@ def run_options() -> list[click.Parameter]:
         _option("--overwrite", is_flag=True, help="Remove the results in OUT and start again."),
         _option("--retry-errors", is_flag=True, help="Do the error rows again."),
         _option("--commit-every", type=_Duration(), help="Time between commits.  [default: 10 s, growing to 2 min]"),
+        _option("--shard", type=_Shard(), help="Do share I of N, from 0, beside other tasks with the same OUT."),
         _option("--max-runtime", type=_Duration(), help="Commit and exit with 75 after this long, such as 3h50m."),
         _option("--quiet", is_flag=True, help="Print only warnings and errors."),
     ]

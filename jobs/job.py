@@ -3,8 +3,10 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from concurrent.futures import wait
 from dataclasses import replace
 from datetime import datetime
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -16,13 +18,13 @@ from batchgen.jobs.signals import Stop, in_background
 from batchgen.jobs.summary import Summary
 from batchgen.pipeline.completions import Completion, InFlight
 from batchgen.pipeline.input.files import InputFile, find_inputs, real_name, stem
-from batchgen.pipeline.input.identity import identify
+from batchgen.pipeline.input.identity import as_of_now, identify
 from batchgen.pipeline.input.unfinished import find_unfinished
-from batchgen.pipeline.job_input import Census, JobInput
+from batchgen.pipeline.job_input import Census, JobInput, check_lines_fit
 from batchgen.pipeline.locations import locate
-from batchgen.pipeline.output.folder import Output, open_output
-from batchgen.pipeline.output.manifest import InputRecord, Manifest
-from batchgen.pipeline.output.store import open_store
+from batchgen.pipeline.output.folder import Output, open_output, recorded_inputs
+from batchgen.pipeline.output.manifest import InputRecord
+from batchgen.pipeline.output.overflow import Overflow, has_overflow, with_overflow
 from batchgen.pipeline.output.writer import PartWriter
 from batchgen.pipeline.results import ResultTables
 from batchgen.pipeline.rows import RowMaker
@@ -30,6 +32,7 @@ from batchgen.pipeline.rows import RowMaker
 _POLL_SECONDS = 0.02
 _TABLE_SECONDS = 0.1  # a table costs about a millisecond, however few its rows
 _TABLE_ROWS = 4096
+_CENSUS_SECONDS = 1.0  # how long a run that must stop waits for it
 
 
 def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> Summary:
@@ -37,15 +40,16 @@ def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> 
     options = plan.options
     url = output_url(plan)
     files, left_out = job_files(plan, console)
-    files, records = _identify(files, {} if options.overwrite else Manifest(open_store(url)).inputs)
+    files, records = _identify(files, {} if options.overwrite else recorded_inputs(url))
     flags = {"overwrite": options.overwrite, "retry_errors": options.retry_errors}
-    with open_output(url, plan.manifest(), records, **flags, stopping=stop) as output:
+    with open_output(url, plan.manifest(), records, shard=options.shard, **flags, stopping=stop) as output:
         # Only answers bind a job to a precision, so one that the GPU could not load may still be changed.
         if options.dtype != "auto" and output.totals().results > output.totals().errors:
             output.resolve({"dtype": options.dtype})
         summary = Summary(output.name, files_left_out=left_out)
-        complete = {f.source: output.recorded(f.source).rows or 0 for f in files if output.is_complete(f.source)}
-        job_input = JobInput(files, plan.rows, options.limit, output.finished, complete)
+        complete = {file.source for file in files if output.is_complete(file.source)}
+        rows = {file.source: count for file in files if (count := output.recorded(file.source).rows) is not None}
+        job_input = JobInput(files, plan.rows, options.limit, output.finished, complete, rows, options.shard)
         if job_input.unread:
             stop.may_hold_results = True
             _Run(plan, job_input, output, engine, console, summary).drive(stop)
@@ -79,8 +83,15 @@ def _identify(
         old_names = {r.location if "://" in r.location else real_name(locate(r.location)): r.source for r in absent}
         files = [replace(file, source=old_names.get(real_name(file.location), file.source)) for file in files]
     identities = identify(files, {source: record.identity for source, record in recorded.items()})
-    records = [InputRecord(f.source, f.location.name, identity) for f, identity in zip(files, identities, strict=True)]
-    return list(files), records
+    pairs = zip(files, identities, strict=True)
+    return list(files), [InputRecord(f.source, f.location.name, as_of_now(identity, f)) for f, identity in pairs]
+
+
+class _Writing(NamedTuple):
+    types: dict[str, pa.DataType]
+    tables: ResultTables
+    overflow: Overflow
+    writer: PartWriter
 
 
 class _Run:
@@ -92,15 +103,16 @@ class _Run:
         self._in_flight = InFlight(plan.model, plan.options.seed)
         self._progress = Progress(console)
         self._held: list[Completion] = []
-        self._writing: tuple[ResultTables, PartWriter] | None = None
+        self._writing: _Writing | None = None
         self._written_at = 0.0
-        self._engine_checked = self._sizes_recorded = False
+        self._engine_checked = self._rows_recorded = self._results_recorded = False
 
         now = datetime.fromisoformat(output.remember("date", datetime.now().isoformat(timespec="seconds")))
         arrivals = job_input.arrivals(RowMaker(plan.model, plan.rows, now), engine.start, console.warn)
         self._feeder = Feeder(arrivals, self._in_flight, engine, plan.options.sort_memory)
         # The engine need not wait for the census, but the first part does: it fixes the schema of them all.
-        self._census = in_background(job_input.census)
+        self._census = in_background(lambda: job_input.census(sample=True))
+        self._size = in_background(job_input.size)
 
     def drive(self, stop: Stop) -> None:
         with contextlib.closing(self._feeder), contextlib.closing(self._progress):
@@ -111,6 +123,8 @@ class _Run:
                     if len(self._held) >= _TABLE_ROWS or time.monotonic() > self._written_at + _TABLE_SECONDS:
                         self._write()
                 self._summary.stopped = not self._is_done()
+                if self._held:
+                    wait([self._census], _CENSUS_SECONDS)
                 self._note_what_is_known()
             finally:
                 self._write()
@@ -118,7 +132,7 @@ class _Run:
         self._summary.submitted = self._feeder.first_submitted, self._feeder.last_submitted
 
     def _is_done(self) -> bool:
-        return self._feeder.is_done(len(self._held)) and self._writing is not None
+        return self._feeder.is_done(len(self._held)) and self._rows_recorded
 
     def _collect(self) -> None:
         completions = self._feeder.collect(_POLL_SECONDS)
@@ -134,35 +148,41 @@ class _Run:
     def _note_what_is_known(self) -> None:
         if not self._census.done():
             return
-        census = self._census.result()
         if not self._writing:
-            self._start_writing(census)
-        if self._feeder.has_read_all and not self._sizes_recorded:
+            self._start_writing(self._census.result())
+        if self._size.done() and not self._rows_recorded:
+            self._progress.set_size(*self._size.result())
+            self._output.record_rows(self._input.count())
+            self._rows_recorded = True
+        if self._rows_recorded and self._feeder.has_read_all and not self._results_recorded:
             # With its results counted, a finished file need never be read again.
-            whole = [
-                source for source, survey in census.surveys.items() if self._input.rows_read[source] == survey.rows
-            ]
-            self._output.record_sizes({s: (census.surveys[s].rows, self._input.results_wanted[s]) for s in whole})
-            self._sizes_recorded = True
+            self._output.record_results(self._input.results_wanted())
+            self._results_recorded = True
 
     def _start_writing(self, census: Census) -> None:
-        plan, output = self._plan, self._output
+        """The first task to get here fixes the types for all."""
+        plan, output, carried = self._plan, self._output, self._plan.rows.carried
         types = {field.name: field.type for field in output.remember_schema(pa.schema(census.types), "input_types")}
-        census.check(plan.rows, types)
         tables = plan.tables(types)
-        self._writing = tables, output.start_writing(output.remember_schema(tables.schema), plan.options.commit_every)
-        output.record_sizes({s: (survey.rows, output.recorded(s).results) for s, survey in census.surveys.items()})
-        self._progress.set_size(census.rows, census.rows_left)
+        sampled = {source for source, survey in census.surveys.items() if not survey.is_whole}
+        schema = output.remember_schema(with_overflow(tables.schema) if sampled else tables.schema)
+        has_column = has_overflow(schema, carried)
+        census.check(plan.rows, types, has_column)
+        unchecked = {source for source, survey in census.surveys.items() if survey.is_jsonl} if has_column else sampled
+        overflow = Overflow(carried, types, unchecked, has_column, self._console.warn)
+        self._writing = _Writing(types, tables, overflow, output.start_writing(schema, plan.options.commit_every))
 
     def _write(self) -> None:
         self._written_at = time.monotonic()
         if not self._writing:
             return
-        (tables, writer), completions, self._held = self._writing, self._held, []
+        (types, tables, overflow, writer), completions, self._held = self._writing, self._held, []
         writer.check()
+        if self._input.file_with_lines:
+            check_lines_fit(self._input.file_with_lines, types)
         if completions:
-            writer.add(tables.build(completions))
+            writer.add(overflow.build(completions, tables.build))
             self._feeder.release(completions)
             self._summary.add(completions)
-        if self._engine.info:
+        if self._engine.info and self._rows_recorded:
             self._progress.show(self._summary.rows, self._engine.counters)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from batchgen.pipeline.shard import WHOLE_JOB, Shard
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop")
 # Folders from before these existed have none in their manifests, which reads as "not set".
@@ -66,6 +68,7 @@ class Options:
     retry_errors: bool = False
 
     limit: int | None = None
+    shard: Shard = WHOLE_JOB
     max_runtime: float | None = None
     sort_memory: int = 1 << 30
     quiet: bool = False

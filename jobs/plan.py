@@ -155,6 +155,10 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
             raise UsageError(f"--{name.replace('_', '-')} does not apply to `{options.task}`.")
     if options.template and options.prompt_column:
         raise UsageError("--template makes the prompt, so it does not go with --prompt-column.")
+    if options.overwrite and options.shard.count > 1:
+        raise UsageError(
+            "--overwrite does not go with --shard, as each task would remove the others' results. Remove OUT first."
+        )
     if options.system and options.raw:
         raise UsageError("--system needs the chat template, which --raw leaves out.")
 

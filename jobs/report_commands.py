@@ -52,12 +52,17 @@ def _fields(found: "Status") -> dict[str, Any]:
         "rows_per_second": found.speed and found.speed.rows_per_second,
         "output_tokens_per_second": found.speed and found.speed.output_tokens_per_second,
         "seconds_left": found.seconds_left,
+        "shards": found.shards,
+        "running_shards": found.running_shards,
+        "unfinished_shards": found.unfinished_shards,
     }
 
 
 def _lines(found: "Status") -> list[str]:
     totals, speed = found.totals, found.speed
     state = {"running": f"running ({found.worker})", "stopped": "stopped, with work left"}
+    if found.shards > 1:
+        state["running"] = f"running (shards {found.running_shards})"
     # Rounding down keeps an unfinished job from showing 100%.
     share = f" of {found.input_rows:,} ({100 * totals.rows // found.input_rows}%)" if found.input_rows else ""
     lines = [
@@ -67,6 +72,9 @@ def _lines(found: "Status") -> list[str]:
         f"results    {totals.results:,}, of which {totals.errors:,} errors and {totals.cut_off:,} cut off by length",
         f"tokens     {totals.prompt_tokens:,} prompt, {totals.output_tokens:,} output",
     ]
+    if found.shards > 1:
+        left = f"unfinished: --array={found.unfinished_shards}" if found.unfinished_shards else "all finished"
+        lines.append(f"shards     {found.shards}, {left}")
     if speed:
         lines.append(
             f"speed      {speed.rows_per_second:,.1f} rows/s, {speed.output_tokens_per_second:,.0f} output tokens/s"

@@ -1,9 +1,9 @@
-"""A job's input as a whole: its rows in order up to a limit, less those that are done, and its census."""
+"""A job's input as a whole: a shard's rows in order up to a limit, less those that are done, and its census."""
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
@@ -14,11 +14,12 @@ from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.input.files import InputFile
 from batchgen.pipeline.input.reading import read_blocks
-from batchgen.pipeline.input.survey import Survey, merge_surveys, survey_file
+from batchgen.pipeline.input.survey import Survey, count_rows, merge_surveys, sample_files, survey_file
 from batchgen.pipeline.input.types import can_hold
 from batchgen.pipeline.order import Arrival
 from batchgen.pipeline.rows import Done, RowMaker, RowOptions
 from batchgen.pipeline.settings import SETTING_NAMES
+from batchgen.pipeline.shard import WHOLE_JOB, Shard
 
 _OF_A_RESULT = frozenset(("source", "row", "sample", "finish_reason"))
 
@@ -26,14 +27,13 @@ _OF_A_RESULT = frozenset(("source", "row", "sample", "finish_reason"))
 @dataclass(frozen=True)
 class Census:
     surveys: dict[str, Survey]  # by source, of the files that are not complete
-    rows: int  # of the job, up to its limit
-    rows_left: int  # that have no result at all
+    rows: int  # that were surveyed, up to the job's limit
 
     @property
     def types(self) -> dict[str, pa.DataType]:
         return merge_surveys(self.surveys.values()).types
 
-    def check(self, options: RowOptions, types: Mapping[str, pa.DataType]) -> None:
+    def check(self, options: RowOptions, types: Mapping[str, pa.DataType], has_overflow: bool = False) -> None:
         """Refuses a misspelt column, and values that the results' column, of the given type, would lose."""
         known = set(map(plain_name, types))
         for option, names in (("--keep", options.keep), ("--settings-from", options.settings_from)):
@@ -41,8 +41,10 @@ class Census:
                 if self.rows and plain_name(name) not in known:
                     raise UsageError(f"{option} names the column `{name}`, which the input does not have.")
         for source, survey in self.surveys.items():
-            if options.takes_lines and may_hold_lines(survey.types) and not may_hold_lines(types):
-                raise UsageError(f"{source} has OpenAI Batch lines, unlike the job so far. Give it its own output.")
+            if options.takes_lines and may_hold_lines(survey.types):
+                check_lines_fit(source, types)
+            if has_overflow and survey.is_jsonl:
+                continue
             for name, kind in survey.types.items():
                 if (
                     name in options.carried
@@ -56,6 +58,12 @@ class Census:
                     )
 
 
+def check_lines_fit(source: str, types: Mapping[str, pa.DataType]) -> None:
+    """For a file with OpenAI Batch lines, whose results need columns of their own."""
+    if not may_hold_lines(types):
+        raise UsageError(f"{source} has OpenAI Batch lines, unlike the job so far. Give them their own output.")
+
+
 class JobInput:
     def __init__(
         self,
@@ -63,58 +71,104 @@ class JobInput:
         options: RowOptions,
         limit: int | None,
         done: Done | None = None,
-        complete: Mapping[str, int] | None = None,
+        complete: Collection[str] = (),
+        rows: Mapping[str, int] | None = None,
+        shard: Shard = WHOLE_JOB,
     ) -> None:
-        """`complete` has the rows of the files that need no reading."""
-        self._files, self._options, self._limit, self._done = files, options, limit, done
-        self._complete = complete or {}
-        self.unread = [file for file in files if file.source not in self._complete]
-        self.rows_read: Counter[str] = Counter()  # by source
-        self.results_wanted: Counter[str] = Counter()
+        """`complete` names the files that need no reading, and `rows` has the lengths that are known."""
+        self._files, self._options, self._limit, self._done, self._shard = files, options, limit, done, shard
+        self._rows, self._counting = dict(rows or {}), threading.Lock()
+        self._rows_read: Counter[str] = Counter()  # by source
+        self._results_wanted: Counter[str] = Counter()
+        self.unread = [file for file in files if file.source not in complete]
+        self.file_with_lines: str | None = None  # one in which `arrivals` has met OpenAI Batch lines
 
-    def census(self) -> Census:
-        """Reads all of every JSONL file, because a column's type can change on the last line."""
-        options = self._options
+    def census(self, sample: bool = False) -> Census:
+        """A JSONL column's type can change on the last line. A `sample` is quick, and may miss that."""
+        options, files = self._options, self.unread
         columns = list(dict.fromkeys([*options.carried, *options.settings_from, *["url"] * options.takes_lines]))
-        surveys = {file.source: survey_file(file, columns) for file in self.unread}
-        rows = rows_left = 0
-        for source in (file.source for file in self._files):
-            size = surveys[source].rows if source in surveys else self._complete[source]
-            size = size if self._limit is None else min(size, self._limit - rows)
-            rows += size
-            if source in surveys:
-                rows_left += size - self._rows_begun(source, size)
-        return Census(surveys, rows, rows_left)
+        found = sample_files(files, columns) if sample else (survey_file(file, columns) for file in files)
+        surveys = {file.source: survey for file, survey in zip(files, found, strict=True)}
+        # Only all of the input can tell a rare column from a misspelt one.
+        unseen = {*options.keep, *options.settings_from} - merge_surveys(surveys.values()).types.keys()
+        for file in files:
+            if unseen and not (survey := surveys[file.source]).is_whole:
+                types = survey_file(file, sorted(unseen)).types
+                surveys[file.source] = replace(survey, types=survey.types | types)
+                unseen -= types.keys()
+        rows = sum(survey.rows for survey in surveys.values())
+        return Census(surveys, min(rows, self._limit or rows))
+
+    def count(self) -> dict[str, int]:
+        """The length of each file. This scans all JSONL that no run has counted yet."""
+        return {file.source: self._length(file) for file in self._files}
+
+    def size(self) -> tuple[int, int]:
+        """With `count`: the shard's rows up to the limit, and how many of them have no result at all."""
+        rows = rows_left = before = 0
+        for source, length in self.count().items():
+            span = self._shard.span(source, length)
+            if self._limit is not None:
+                span = range(span.start, min(span.stop, self._limit - before))
+            before += length
+            rows += len(span)
+            rows_left += len(span) - self._rows_begun(source, span)
+        return rows, rows_left
+
+    def results_wanted(self) -> dict[str, int]:
+        """After `count` and `arrivals`: for each file of which all the shard's rows were read, their results."""
+        spans = {file.source: self._shard.span(file.source, self._length(file)) for file in self.unread}
+        return {s: self._results_wanted[s] for s, span in spans.items() if self._rows_read[s] == len(span)}
 
     def arrivals(self, maker: RowMaker, on_work: Callable[[], None], warn: Callable[[str], None]) -> Iterator[Arrival]:
         """Calls `on_work` when it finds rows to do, before it spends time on them."""
-        sources = [file.source for file in self._files]
-        skipped = dict(zip(sources, accumulate(self._complete.get(source, 0) for source in sources), strict=True))
-        total_bytes = max(1, sum(file.size for file in self.unread))
+        total_bytes = max(1, sum(file.size for file in self.unread)) / self._shard.count
         seen = set(map(plain_name, self._options.columns))
-        rows_read, share_read = 0, 0.0
-        for block in read_blocks(self.unread, self._options.columns):
-            source = block.file.source
-            room = None if self._limit is None else self._limit - skipped[source] - rows_read
+        starts = self._starts()
+        source, before, share_read = None, 0, 0.0
+        for block in read_blocks(self.unread, self._options.columns, self._span):
+            is_first, source = block.file.source != source, block.file.source
+            if is_first:
+                before = next(start for file, start in starts if file is block.file)
+            room = None if self._limit is None else self._limit - before - block.first_row
             if room is not None and room <= 0:
                 return
-            if block.first_row == 0 and block.names:
+            if is_first and block.names:
                 self._check_columns(block)
+            if self._options.takes_lines and may_hold_lines(set(map(plain_name, block.names))):
+                self.file_with_lines = source
             self._point_out_settings(block, seen, warn)
             selection = maker.select(block, self._done, room)
-            rows_read += len(selection.settings)
-            self.rows_read[source] += len(selection.settings)
-            self.results_wanted[source] += selection.results
+            self._rows_read[source] += len(selection.settings)
+            self._results_wanted[source] += selection.results
             share = max(block.file_bytes / total_bytes, len(selection.settings) / (self._limit or np.inf))
             share_read += share
             if selection.indices:
                 on_work()
                 yield Arrival(maker.make(selection), share, max(0.0, 1 - share_read))
 
-    def _rows_begun(self, source: str, rows: int) -> int:
+    def _span(self, file: InputFile) -> range | None:
+        """Without shards, reading does not wait for the count."""
+        return self._shard.span(file.source, self._length(file)) if self._shard.count > 1 else None
+
+    def _length(self, file: InputFile) -> int:
+        if file.source not in self._rows:
+            with self._counting:  # the reader and `count` ask from two threads
+                if file.source not in self._rows:
+                    self._rows[file.source] = count_rows(file)
+        return self._rows[file.source]
+
+    def _starts(self) -> Iterator[tuple[InputFile, int]]:
+        """Each file with the rows before it, to be asked for no earlier than reading has reached it."""
+        start = 0
+        for file in self._files:
+            yield file, start
+            start += self._rows.get(file.source, self._rows_read[file.source])  # without shards, it may be uncounted
+
+    def _rows_begun(self, source: str, span: range) -> int:
         if not self._done:
             return 0
-        pieces = (np.arange(start, min(start + (1 << 20), rows)) for start in range(0, rows, 1 << 20))
+        pieces = (np.arange(start, min(start + (1 << 20), span.stop)) for start in span[:: 1 << 20])
         return sum(int(np.count_nonzero(self._done.counts(source, piece))) for piece in pieces)
 
     def _check_columns(self, block: Block) -> None:

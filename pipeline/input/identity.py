@@ -41,6 +41,15 @@ def identify(files: Sequence[InputFile], recorded: Mapping[str, Identity]) -> li
     return identities
 
 
+def as_of_now(identity: Identity, file: InputFile) -> Identity:
+    """With the file's present time, so that a copy is read once and not by every later run."""
+    return identity | {"modified": file.modified}
+
+
+def same_contents(a: Identity, b: Identity) -> bool:
+    return a | {"modified": None} == b | {"modified": None}
+
+
 def _untouched(file: InputFile, old: Identity | None) -> bool:
     return bool(old and file.modified and (old["size"], old["modified"]) == (file.size, file.modified))
 

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -56,6 +56,28 @@ def parse_chunk(chunk: Chunk, columns: Collection[str] | None) -> Block:
 
 def count_records(chunk: Chunk) -> int:
     return _count_objects(chunk) or sum(1 for _ in _records(chunk))
+
+
+def within(chunks: Iterator[Chunk], span: range) -> Iterator[Chunk]:
+    """Just the records with these numbers. Those before them are counted, and never parsed."""
+    first = 0
+    for chunk in chunks:
+        records = count_records(chunk)
+        start, stop = max(span.start - first, 0), min(span.stop - first, records)
+        if start < stop:
+            yield chunk if stop - start == records else _cut(chunk, start, stop)
+        first += records
+        if first >= span.stop:
+            return
+
+
+def _cut(chunk: Chunk, start: int, stop: int) -> Chunk:
+    lines = [number - chunk.first_line for number, _ in _records(chunk)]
+    first, last = lines[start], lines[stop - 1]
+    offset = int(chunk.ends[first - 1]) + 1 if first else 0
+    data, ends = chunk.data[offset : chunk.ends[last] + 1], chunk.ends[first : last + 1] - offset
+    file_bytes = chunk.file_bytes * len(data) // len(chunk.data)
+    return replace(chunk, data=data, first_line=chunk.first_line + first, ends=ends, file_bytes=file_bytes)
 
 
 def _whole_lines(stream: IO[bytes], sizes: Iterator[int], file: InputFile) -> Iterator[bytes]:

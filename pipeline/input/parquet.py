@@ -1,6 +1,7 @@
 """Reads a Parquet file in blocks of bounded size, however large its row groups are."""
 
 from collections.abc import Collection, Iterator
+from itertools import accumulate
 from typing import IO
 
 import pyarrow as pa
@@ -27,18 +28,35 @@ def open_parquet(file: InputFile, raw: IO[bytes]) -> pq.ParquetFile:
 
 
 def read_parquet(
-    file: InputFile, raw: IO[bytes], sizes: Iterator[int], columns: Collection[str] | None
+    file: InputFile, raw: IO[bytes], sizes: Iterator[int], columns: Collection[str] | None, span: range | None
 ) -> Iterator[Block]:
     parquet = open_parquet(file, raw)
     names = parquet.schema_arrow.names
     wanted = among(names, columns)
     if len(set(wanted)) < len(wanted):
         raise BatchgenError(f"{file.location.name} has two columns called {max(wanted, key=wanted.count)}.")
-    batches = parquet.iter_batches(_rows_at_a_time(parquet.metadata), columns=wanted, use_threads=False)
+    batches = _batches(parquet, wanted, range(parquet.metadata.num_rows) if span is None else span)
     for group in _groups(batches, sizes):
         rows = sum(map(len, group))
         arrays = {name: pa.concat_arrays([batch[name] for batch in group]) for name in wanted}
         yield Block(file, rows, arrays, names, file_bytes=file.size * rows / parquet.metadata.num_rows)
+
+
+def _batches(parquet: pq.ParquetFile, columns: list[str], span: range) -> Iterator[pa.RecordBatch]:
+    """Reads only the row groups that hold rows of the span. Arrow cannot start in the middle of one."""
+    footer = parquet.metadata
+    starts = [0, *accumulate(footer.row_group(group).num_rows for group in range(footer.num_row_groups))]
+    groups = [group for group in range(len(starts) - 1) if starts[group] < span.stop and starts[group + 1] > span.start]
+    if not groups:
+        return
+    first = starts[groups[0]]
+    for batch in parquet.iter_batches(_rows_at_a_time(footer), groups, columns, use_threads=False):
+        start, stop = max(span.start - first, 0), min(span.stop - first, len(batch))
+        if start < stop:
+            yield batch.slice(start, stop - start)
+        first += len(batch)
+        if first >= span.stop:
+            return
 
 
 def _rows_at_a_time(footer: pq.FileMetaData) -> int:

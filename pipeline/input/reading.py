@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from batchgen.pipeline.input.block import Block
 from batchgen.pipeline.input.files import InputFile, reading
-from batchgen.pipeline.input.jsonl import Chunk, parse_chunk, read_chunks
+from batchgen.pipeline.input.jsonl import Chunk, parse_chunk, read_chunks, within
 from batchgen.pipeline.input.parquet import is_parquet, read_parquet
 from batchgen.pipeline.input.stream import check_unchanged, open_file
 
@@ -20,14 +20,21 @@ BLOCK_BYTES = 2 << 20
 _FIRST_BLOCK_BYTES = (128 << 10, 256 << 10, 512 << 10, 1 << 20)  # small, so that the engine soon has work
 
 
-def read_blocks(files: Iterable[InputFile], columns: Collection[str] | None = None) -> Generator[Block, None, None]:
-    """Every record, readable or not, in exactly one block. A block may hold more than the `columns` asked for."""
+def read_blocks(
+    files: Iterable[InputFile],
+    columns: Collection[str] | None = None,
+    span_of: Callable[[InputFile], range | None] = lambda file: None,
+) -> Generator[Block, None, None]:
+    """Every record, readable or not, in exactly one block. A block may hold more than the `columns` asked for.
+
+    `span_of` may narrow a file to some of its records.
+    """
     sizes = itertools.chain(_FIRST_BLOCK_BYTES, itertools.repeat(BLOCK_BYTES))
-    pieces = (piece for file in files for piece in _read_pieces(file, sizes, columns))
+    pieces = (piece for file in files for piece in _read_pieces(file, sizes, columns, span_of(file)))
     file, row = None, 0
     for block in map_ahead(lambda piece: parse_chunk(piece, columns) if isinstance(piece, Chunk) else piece, pieces):
         if block.file is not file:
-            file, row = block.file, 0
+            file, row = block.file, (span_of(block.file) or range(0)).start
         block.first_row = row
         row += block.size
         if block.size:
@@ -47,9 +54,18 @@ def map_ahead(action: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]
             yield ahead.popleft().result()
 
 
-def _read_pieces(file: InputFile, sizes: Iterator[int], columns: Collection[str] | None) -> Iterator[Block | Chunk]:
+def _read_pieces(
+    file: InputFile, sizes: Iterator[int], columns: Collection[str] | None, span: range | None
+) -> Iterator[Block | Chunk]:
+    if span == range(0):
+        return
     with reading(file.location), open_file(file) as raw:
-        pieces = read_parquet(file, raw, sizes, columns) if is_parquet(file, raw) else read_chunks(file, raw, sizes)
+        pieces: Iterator[Block | Chunk]
+        if is_parquet(file, raw):
+            pieces = read_parquet(file, raw, sizes, columns, span)
+        else:
+            chunks = read_chunks(file, raw, sizes)
+            pieces = chunks if span is None else within(chunks, span)
         for piece in pieces:
             # No row may come from other contents than those that the manifest records.
             check_unchanged(file)

@@ -1,18 +1,14 @@
 """The bytes of an input file."""
 
 import io
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
-from batchgen.pipeline.errors import RunAgainLater, UsageError
+from batchgen.pipeline.errors import RunAgainLater
 from batchgen.pipeline.input.files import InputFile, look_at
-
-T = TypeVar("T")
+from batchgen.pipeline.retries import patiently
 
 OUTAGE_SECONDS = 120.0  # how long a store may fail before reading gives up
-_LASTING_ERRORS = (FileNotFoundError, PermissionError, ValueError, UsageError)
 
 
 def open_file(file: InputFile) -> IO[bytes]:
@@ -23,7 +19,7 @@ def open_file(file: InputFile) -> IO[bytes]:
 
 def check_unchanged(file: InputFile) -> None:
     look = partial(look_at, file.location, file.source)
-    if (look() if file.location.is_local else _patiently(look)) != file:
+    if (look() if file.location.is_local else patiently(look, OUTAGE_SECONDS)) != file:
         raise RunAgainLater(f"{file.location.name} changed while it was read. Run again once it is complete.")
 
 
@@ -56,22 +52,11 @@ class _RemoteFile(io.RawIOBase):
 
     def _fetch(self, start: int, end: int) -> bytes:
         location = self._file.location
-        data = self._whole or _patiently(lambda: location.fs.cat_file(location.path, start=start, end=end))
+        fetch = partial(location.fs.cat_file, location.path, start=start, end=end)
+        data = self._whole or patiently(fetch, OUTAGE_SECONDS)
         if len(data) == self._file.size:  # a plain web server answers any range with the whole file
             self._whole = data
             return data[start:end]
         if len(data) != end - start:
             raise OSError("it is not of the size that its server gave")
         return data
-
-
-def _patiently(request: Callable[[], T]) -> T:
-    deadline, pause = time.monotonic() + OUTAGE_SECONDS, 0.25
-    while True:
-        try:
-            return request()
-        except Exception as error:  # each store's client has errors of its own
-            if isinstance(error, _LASTING_ERRORS) or time.monotonic() + pause > deadline:
-                raise
-        time.sleep(pause)
-        pause = min(2 * pause, 10.0)

@@ -1,9 +1,10 @@
-"""A quick pass over a whole file for its row count and column types, which one block cannot tell."""
+"""A quick pass over a file for its row count and column types, which one block cannot tell."""
 
 import itertools
+import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,25 +14,56 @@ from batchgen.pipeline.input.files import InputFile, reading
 from batchgen.pipeline.input.jsonl import Chunk, count_records, parse_chunk, read_chunks
 from batchgen.pipeline.input.parquet import is_parquet, open_parquet
 from batchgen.pipeline.input.reading import BLOCK_BYTES, map_ahead
-from batchgen.pipeline.input.stream import open_file
+from batchgen.pipeline.input.stream import check_unchanged, open_file
 from batchgen.pipeline.input.types import arrow_type, column_type, merge_types
+
+SAMPLE_BYTES = 16 << 20
+_LEAST_SAMPLE_BYTES = 64 << 10  # of each file
 
 
 @dataclass(frozen=True)
 class Survey:
     rows: int
     types: dict[str, pa.DataType]  # for `types.to_array`, by column, in the order first seen
+    is_jsonl: bool = False
+    is_whole: bool = True  # or else it is of the file's start
 
 
-def survey_file(file: InputFile, columns: Sequence[str] | None = None) -> Survey:
-    """Of the named `columns`, as `Block.column` finds them, or else of all, under their own names."""
+def survey_file(file: InputFile, columns: Sequence[str] | None = None, stored_bytes: float = math.inf) -> Survey:
+    """Of the named `columns`, as `Block.column` finds them, or else of all, under their own names.
+
+    Of JSONL it reads about `stored_bytes` at most.
+    """
     with reading(file.location), open_file(file) as raw:
         if is_parquet(file, raw):
             parquet = open_parquet(file, raw)
             types = {field.name: arrow_type(field.type) for field in parquet.schema_arrow}
             return Survey(parquet.metadata.num_rows, _select(types, columns))
-        chunks = read_chunks(file, raw, itertools.repeat(BLOCK_BYTES))
-        return merge_surveys(map_ahead(lambda chunk: _survey_chunk(chunk, columns), chunks))
+        chunks = read_chunks(file, raw, itertools.repeat(int(min(BLOCK_BYTES, stored_bytes))))
+        head = chunks if stored_bytes >= file.size else _head(chunks, stored_bytes)
+        survey = merge_surveys(map_ahead(lambda chunk: _survey_chunk(chunk, columns), head))
+        return replace(survey, is_jsonl=True, is_whole=next(chunks, None) is None)
+
+
+def sample_files(files: Sequence[InputFile], columns: Sequence[str]) -> Iterator[Survey]:
+    """Surveys the same share of each file, so that the time does not grow with their size."""
+    jsonl_bytes = sum(file.size for file in files if not file.source.lower().endswith((".parquet", ".pq")))
+    share = SAMPLE_BYTES / jsonl_bytes if jsonl_bytes > SAMPLE_BYTES else math.inf
+    return map_ahead(lambda file: survey_file(file, columns, max(_LEAST_SAMPLE_BYTES, share * (file.size + 1))), files)
+
+
+def count_rows(file: InputFile) -> int:
+    rows = survey_file(file, []).rows
+    check_unchanged(file)  # the count is recorded, and decides each shard's rows
+    return rows
+
+
+def _head(chunks: Iterator[Chunk], stored_bytes: float) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield chunk
+        stored_bytes -= chunk.file_bytes
+        if stored_bytes <= 0:
+            return
 
 
 def merge_surveys(surveys: Iterable[Survey]) -> Survey:
@@ -45,7 +77,7 @@ def merge_surveys(surveys: Iterable[Survey]) -> Survey:
 
 
 def _survey_chunk(chunk: Chunk, columns: Sequence[str] | None) -> Survey:
-    if columns is not None and not _may_mention(chunk, columns):
+    if columns is not None and not (columns and _may_mention(chunk, columns)):
         return Survey(count_records(chunk), {})
     block = parse_chunk(chunk, columns)
     wanted = among(block.names, columns)

@@ -7,21 +7,26 @@ runs that find the same dead claim only one wins.
 import contextlib
 import json
 import os
+import random
 import re
 import secrets
 import socket
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater
 from batchgen.pipeline.output.manifest import STATE_FOLDER
-from batchgen.pipeline.output.store import MissingFile, Store
+from batchgen.pipeline.output.store import MissingFile, Store, in_parallel
+from batchgen.pipeline.shard import Shard
 
 HEARTBEAT_SECONDS = 10.0
 EXPIRY_SECONDS = 60.0
-WHOLE_JOB = "0of1"  # the share of a run that has no shards
+_TURN = "turn"
+_NAME = re.compile(rf"claim-(\d+of\d+|{_TURN})-(\d+)\.json")
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,14 @@ class Holder:
     heartbeat: float  # seconds since the epoch
     released: bool = False
 
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    def is_silent(self) -> bool:
+        return time.time() - self.heartbeat > EXPIRY_SECONDS
+
     def is_live(self) -> bool:
-        if self.released or time.time() - self.heartbeat > EXPIRY_SECONDS:
+        if self.released or self.is_silent():
             return False
         return (self.host, self.pid_space) != (socket.gethostname(), _pid_space()) or _is_running(self.pid)
 
@@ -42,9 +53,11 @@ class Holder:
 class Claim:
     """Takes the claim, or raises `RunAgainLater`, and keeps it alive until `release`."""
 
-    def __init__(self, store: Store, share: str) -> None:
+    def __init__(self, store: Store, shard: Shard | None) -> None:
+        """None claims the turn."""
         self._store = store
-        self.share = share
+        self.shard = shard
+        self.share = shard.name if shard else _TURN
         self.holder = Holder(secrets.token_hex(8), socket.gethostname(), _pid_space(), os.getpid(), time.time())
         self._number = self._take()
         self._released = threading.Event()
@@ -65,9 +78,10 @@ class Claim:
         while True:
             last, holder = last_claim(self._store, self.share)
             if holder and holder.is_live():
+                work = f"shard {self.shard} of " if self.shard and self.shard.count > 1 else ""
                 raise RunAgainLater(
-                    f"Another run is working on {self._store.name}: process {holder.pid} on {holder.host}, last heard "
-                    f"from {max(0, time.time() - holder.heartbeat):.0f} s ago. Nothing was done. If that run has died, "
+                    f"Another run is working on {work}{self._store.name}: {holder}, last heard from "
+                    f"{max(0, time.time() - holder.heartbeat):.0f} s ago. Nothing was done. If that run has died, "
                     f"its claim clears after {EXPIRY_SECONDS:.0f} s of silence."
                 )
             name = _claim_name(self.share, last + 1)
@@ -97,25 +111,60 @@ class Claim:
         return json.dumps({"holder": record, "nonce": secrets.token_hex(4)}).encode()
 
 
+@contextlib.contextmanager
+def in_turn(store: Store, shard: Shard | None, stopping: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Lets one task at a time change what the shards have in common. A run without shards is alone anyway."""
+    if shard and shard.count == 1:
+        yield
+        return
+    pause = 0.05
+    while True:
+        with contextlib.suppress(RunAgainLater):
+            turn = Claim(store, None)
+            break
+        if stopping():
+            raise RunAgainLater(f"Stopped while other tasks were opening {store.name}. Nothing was done.")
+        time.sleep(random.uniform(0, pause))
+        pause = min(1.5 * pause, 2.0)
+    try:
+        yield
+    finally:
+        turn.release(seconds=5.0)
+
+
 def taken_over(store: Store) -> RunAgainLater:
     return RunAgainLater(f"This run no longer holds {store.name}: another took it over. Run the same command later.")
 
 
-def last_claim(store: Store, share: str) -> tuple[int, Holder | None]:
+def last_claim(store: Store, share: str, listed: list[int] | None = None) -> tuple[int, Holder | None]:
     """The number and holder of the claim that counts, live or not."""
-    while numbers := _numbers(store, share):
+    while numbers := listed or _numbers(store, share):
         try:
             return max(numbers), Holder(**json.loads(store.read(_claim_name(share, max(numbers))))["holder"])
         except MissingFile:
-            continue  # a newer claim has just removed it
+            listed = None  # a newer claim has just removed it
         except (ValueError, KeyError, TypeError):
             return max(numbers), None  # a live holder would have written it whole
     return 0, None
 
 
+def all_holders(store: Store) -> dict[Shard, Holder]:
+    """Of each shard that was ever claimed, live or not."""
+    shares = {share: numbers for share, numbers in _listing(store).items() if share != _TURN}
+    holders = in_parallel(lambda share: last_claim(store, share, shares[share])[1], shares)
+    shards = (Shard(*map(int, share.split("of"))) for share in shares)
+    return {shard: holder for shard, holder in zip(shards, holders, strict=True) if holder}
+
+
 def _numbers(store: Store, share: str) -> list[int]:
-    pattern = re.compile(rf"claim-{share}-(\d+)\.json")
-    return [int(match[1]) for name in store.names(STATE_FOLDER) if (match := pattern.fullmatch(name))]
+    return _listing(store)[share]
+
+
+def _listing(store: Store) -> dict[str, list[int]]:
+    numbers = defaultdict(list)
+    for match in filter(None, map(_NAME.fullmatch, store.names(STATE_FOLDER))):
+        numbers[match[1]].append(int(match[2]))
+    return numbers
 
 
 def _claim_name(share: str, number: int) -> str:

@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from batchgen.pipeline.output.manifest import Manifest
 from batchgen.pipeline.output.parts import Footer, Totals, read_part
 from batchgen.pipeline.output.schema import KEY
 from batchgen.pipeline.output.store import Store, in_parallel
+from batchgen.pipeline.shard import Shard
 
 _SAMPLE_BITS = 20  # a row and a sample pack into 8 bytes
 _NO_KEYS = np.empty(0, np.int64)
@@ -47,6 +49,10 @@ class Finished:
     def results(self, source: str) -> int:
         return len(self._done.get(source, _NO_KEYS))
 
+    def results_in(self, source: str, span: range) -> int:
+        bounds = np.searchsorted(self._done.get(source, _NO_KEYS), np.array([span.start, span.stop]) << _SAMPLE_BITS)
+        return int(bounds[1] - bounds[0])
+
     def counts(self, source: str, rows: NDArray[np.integer]) -> NDArray[np.int64]:
         """How many samples of each row are finished. A row is done when that equals its `n`."""
         keys, starts = self._done.get(source, _NO_KEYS), np.asarray(rows, np.int64) << _SAMPLE_BITS
@@ -56,6 +62,14 @@ class Finished:
         """The samples that a row still lacks. Needed only for the few rows whose count is neither 0 nor `n`."""
         wanted = (int(row) << _SAMPLE_BITS) + np.arange(n)
         return np.flatnonzero(~_find(self._done.get(source, _NO_KEYS), wanted)[1]).tolist()
+
+    def is_complete(self, manifest: Manifest, source: str, shard: Shard) -> bool:
+        """Whether the shard's rows of a file are known to have all their results."""
+        rows = manifest.inputs[source].rows
+        if rows is None:
+            return False
+        of_shard = manifest.results(source, shard) == self.results_in(source, shard.span(source, rows))
+        return of_shard or manifest.results(source) == self.results(source)
 
     def has_any(self, source: str) -> bool:
         """Whether a part holds a row of the file, be it an error that is being retried."""
@@ -101,6 +115,8 @@ def _keys(table: pa.Table) -> Keys:
 
 def _by_source(table: pa.Table) -> Iterator[tuple[str, NDArray[np.int64], NDArray[np.int64]]]:
     """Each source, with the positions of its rows in the table and their packed keys."""
+    if not len(table):
+        return
     keys = (table["row"].to_numpy() << _SAMPLE_BITS) | table["sample"].to_numpy()
     sources = pc.unique(table["source"])
     codes = pc.index_in(table["source"], sources).to_numpy()

@@ -4,7 +4,8 @@ with open_output(url, settings, inputs) as output:       # claims it; refuses a 
     date = output.remember("date", today)                # the first run's value
     todo = [file for file in inputs if not output.is_complete(file.source)]
     output.finished.counts(source, rows)                 # what to skip while reading
-    output.record_sizes({source: (rows, results)})       # once files have been read to their end
+    output.record_rows({source: rows})                   # once files have been counted
+    output.record_results({source: results})             # once they have been read to their end
     output.resolve({"dtype": info.dtype})                # once the engine has loaded, before any result
     schema = output.remember_schema(result_schema(...))
     writer = output.start_writing(schema)
@@ -14,6 +15,7 @@ output.totals()                                          # leaving the block com
 
 import base64
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,13 +23,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.pipeline.errors import BatchgenError, UsageError
-from batchgen.pipeline.output.claim import WHOLE_JOB, Claim
+from batchgen.pipeline.errors import BatchgenError, RunAgainLater, UsageError
+from batchgen.pipeline.output.claim import Claim, in_turn
 from batchgen.pipeline.output.finished import Finished
 from batchgen.pipeline.output.manifest import STATE_FOLDER, InputRecord, Manifest, remove_manifest
 from batchgen.pipeline.output.parts import Totals, list_parts
-from batchgen.pipeline.output.store import Store, in_parallel, open_store
+from batchgen.pipeline.output.peers import meet_peers
+from batchgen.pipeline.output.store import MissingFile, Store, in_parallel, open_store
 from batchgen.pipeline.output.writer import PartWriter
+from batchgen.pipeline.shard import WHOLE_JOB, Shard
 
 
 class Output:
@@ -39,6 +43,7 @@ class Output:
         self.name = store.name
         self.finished = finished
         self._store, self._claim, self._manifest, self._stopping = store, claim, manifest, stopping
+        self._shard = claim.shard or WHOLE_JOB
         self._lock = threading.Lock()
         self._writer: PartWriter | None = None
 
@@ -57,20 +62,22 @@ class Output:
         text = self.remember(name, base64.b64encode(schema.serialize()).decode())
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
-    def record_sizes(self, sizes: Mapping[str, tuple[int, int | None]]) -> None:
-        """Notes the rows of whole files, and their results (the sum of each row's `n`) if known.
-
-        A call that brings news writes a file, so give many sources at a time.
-        """
+    def record_rows(self, rows: Mapping[str, int]) -> None:
+        """Of whole files. A call that brings news writes a file, so give many sources at a time."""
         with self._lock:
-            self._manifest.record_sizes(sizes)
+            self._manifest.record_rows(rows)
+
+    def record_results(self, results: Mapping[str, int]) -> None:
+        """The sum of `n` over all the shard's rows of each file, after `record_rows`."""
+        with self._lock:
+            self._manifest.record_results(results, self._shard)
 
     def recorded(self, source: str) -> InputRecord:
         return self._manifest.inputs[source]
 
     def is_complete(self, source: str) -> bool:
-        """Whether the file needs no reading, because all its results were there when the run began."""
-        return self.recorded(source).results == self.finished.results(source)
+        """Whether the file needs no reading, because all the shard's results were there when the run began."""
+        return self.finished.is_complete(self._manifest, source, self._shard)
 
     def start_writing(self, schema: pa.Schema, commit_every: float | None = None) -> PartWriter:
         """Call it once. By default the time between commits grows from 10 s to 2 minutes as the run goes on."""
@@ -92,26 +99,42 @@ def open_output(
     settings: Mapping[str, Any],
     inputs: Sequence[InputRecord],
     *,
+    shard: Shard = WHOLE_JOB,
     overwrite: bool = False,
     retry_errors: bool = False,
     stopping: Callable[[], bool] = lambda: False,
 ) -> Iterator[Output]:
-    """Claims a folder for one run. An unwritable folder fails here.
+    """Claims a shard of a folder for one run. An unwritable folder fails here.
 
     `settings` is JSON that holds all that decides results, under names that the user knows. None means "not set".
     Once `stopping` returns true, as after a signal, nothing waits more than a few seconds for a slow store.
     """
     store = open_store(url)
     _refuse_foreign_data(store)
-    claim = Claim(store, WHOLE_JOB)
+    with contextlib.ExitStack() as held:
+        with in_turn(store, shard, stopping), contextlib.ExitStack() as unless_refused:
+            claim = Claim(store, shard)
+            unless_refused.callback(lambda: claim.release(seconds=0.5 if stopping() else 5.0))
+            has_peers = meet_peers(store, shard, overwrite)
+            manifest, parts = _prepare(store, claim, overwrite, has_peers)
+            scan = functools.cache(lambda: Finished(store, parts, retry_errors))  # slow, so seldom within the turn
+
+            def has_results(source: str) -> bool:
+                if has_peers and not scan().has_any(source):
+                    raise RunAgainLater(f"{source} changed after other tasks began. Run again when they have ended.")
+                return scan().has_any(source)
+
+            manifest.begin(settings, inputs, has_results, shard.count)
+            held.enter_context(unless_refused.pop_all())
+        yield held.enter_context(contextlib.closing(Output(store, claim, manifest, scan(), stopping)))
+
+
+def recorded_inputs(url: str) -> dict[str, InputRecord]:
+    """A look before the claim is taken."""
     try:
-        manifest, parts = _prepare(store, claim, overwrite)
-        finished = Finished(store, parts, retry_errors)
-        manifest.begin(settings, inputs, finished.has_any)
-        with contextlib.closing(Output(store, claim, manifest, finished, stopping)) as output:
-            yield output
-    finally:
-        claim.release(seconds=0.5 if stopping() else 5.0)
+        return Manifest(open_store(url)).inputs
+    except MissingFile:  # another task is starting the job afresh, or else `open_output` reports the damage
+        return {}
 
 
 def _refuse_foreign_data(store: Store) -> None:
@@ -121,8 +144,8 @@ def _refuse_foreign_data(store: Store) -> None:
         raise UsageError(f"{store.name} holds {foreign[0]}, which would be read as results. Choose another output.")
 
 
-def _prepare(store: Store, claim: Claim, overwrite: bool) -> tuple[Manifest, list[str]]:
-    store.remove_unfinished(f"part-{claim.share}-")
+def _prepare(store: Store, claim: Claim, overwrite: bool, has_peers: bool) -> tuple[Manifest, list[str]]:
+    store.remove_unfinished(f"part-{claim.share}-" if has_peers else "part-")
     parts = list_parts(store)
     if overwrite:
         in_parallel(store.remove, parts)  # before the manifest, so that a kill leaves a job that can be resumed
@@ -133,7 +156,7 @@ def _prepare(store: Store, claim: Claim, overwrite: bool) -> tuple[Manifest, lis
                 f"{store.name} holds results, but {STATE_FOLDER}/manifest.json is missing. "
                 "Restore it, or start again with --overwrite."
             )
-        if parts:
+        if parts or has_peers:
             return manifest, parts
     # With no result to disagree with, what an earlier run meant to do binds nobody.
     remove_manifest(store)

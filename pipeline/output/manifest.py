@@ -11,7 +11,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
+from batchgen.pipeline.input.identity import same_contents
 from batchgen.pipeline.output.store import Store, in_parallel
+from batchgen.pipeline.shard import WHOLE_JOB, Shard, all_shards
 
 FORMAT_VERSION = 1
 STATE_FOLDER = "_batchgen"  # Parquet readers skip names that start with an underscore
@@ -22,7 +24,7 @@ _ENTRY = re.compile(r"manifest(?:-(\d{6,}))?\.json")
 class InputRecord:
     source: str  # its name in the `source` column
     location: str  # a `Location.name`, where `export` looks for it
-    identity: Any  # JSON that changes with the contents, and not when the file is moved
+    identity: Any  # as `identify` gives it
     rows: int | None = None  # known once the file has been read to its end
     results: int | None = None  # the sum of its rows' samples
 
@@ -35,34 +37,53 @@ class Manifest:
         self.resolved: dict[str, Any] = {}  # settings that are known only once the model has loaded
         self.facts: dict[str, Any] = {}
         self.inputs: dict[str, InputRecord] = {}  # in input order
+        self.shards = 1  # of the last run
+        self._shard_results: dict[str, dict[str, int]] = {}  # by source and shard
         self._read_new_entries()
 
     @property
     def exists(self) -> bool:
         return self._entries > 0
 
+    def results(self, source: str, shard: Shard = WHOLE_JOB) -> int | None:
+        """How many results the shard's rows of a file give, once runs have read them all."""
+        file, by_shard = self.inputs[source], self._shard_results.get(source, {})
+        if shard.count > 1:
+            return 0 if file.rows is not None and not shard.span(source, file.rows) else by_shard.get(str(shard))
+        if file.results is not None:
+            return file.results
+        for count in {Shard.parse(text).count for text in by_shard}:
+            if (results := known_sum([self.results(source, each) for each in all_shards(count)])) is not None:
+                return results
+        return None
+
     def begin(
-        self, settings: Mapping[str, Any], inputs: Sequence[InputRecord], has_results: Callable[[str], bool]
+        self,
+        settings: Mapping[str, Any],
+        inputs: Sequence[InputRecord],
+        has_results: Callable[[str], bool],
+        shards: int = 1,
     ) -> None:
         """Starts the manifest, or refuses whatever differs from it and adds the new files."""
         settings = _as_json(settings)
         inputs = [replace(file, identity=_as_json(file.identity)) for file in inputs]
 
         def entry() -> dict[str, Any]:
+            count = {} if shards == self.shards else {"shards": shards}
             if not self.exists:
-                return {"format": FORMAT_VERSION, "settings": settings, "inputs": [asdict(file) for file in inputs]}
+                return {"format": FORMAT_VERSION, "settings": settings, "inputs": list(map(asdict, inputs)), **count}
             changes, news = list(_differences(self.settings, settings)), []
             for file in inputs:
                 old = self.inputs.get(file.source)
-                if old and old.identity == file.identity:
-                    if old.location != file.location:
-                        news.append(replace(old, location=file.location))
+                if old and same_contents(old.identity, file.identity):
+                    if (old.location, old.identity) != (file.location, file.identity):
+                        news.append(replace(old, location=file.location, identity=file.identity))
                 elif old and has_results(file.source):
                     changes.append(f"input file {file.source} has changed (now read from {file.location})")
                 else:
                     news.append(file)
             self._refuse(changes)
-            return {"inputs": [asdict(file) for file in news], "before": self._places(inputs)}
+            return {"inputs": [asdict(file) for file in news], "before": self._places(inputs), **count}
 
         self._append(entry)
 
@@ -80,12 +101,19 @@ class Manifest:
         self._append(lambda: {} if name in self.facts else {"facts": {name: value}})
         return self.facts[name]
 
-    def record_sizes(self, sizes: Mapping[str, tuple[int, int | None]]) -> None:
-        def entry() -> dict[str, Any]:
-            files = [replace(self.inputs[name], rows=size[0], results=size[1]) for name, size in sizes.items()]
-            return {"inputs": [asdict(file) for file in files if file != self.inputs[file.source]]}
+    def record_rows(self, rows: Mapping[str, int]) -> None:
+        self._append(lambda: self._changed("rows", rows))
 
-        self._append(entry)
+    def record_results(self, results: Mapping[str, int], shard: Shard) -> None:
+        def of_a_shard() -> dict[str, Any]:
+            news = {source: count for source, count in results.items() if count != self.results(source, shard)}
+            return {"shard_results": {str(shard): news}} if news else {}
+
+        self._append(of_a_shard if shard.count > 1 else lambda: self._changed("results", results))
+
+    def _changed(self, field: str, values: Mapping[str, int]) -> dict[str, Any]:
+        news = [(self.inputs[source], value) for source, value in values.items()]
+        return {"inputs": [asdict(file) | {field: value} for file, value in news if getattr(file, field) != value]}
 
     def _places(self, inputs: Sequence[InputRecord]) -> dict[str, list[str]]:
         """For a known file, the new files that come just before it. Other new files go at the end."""
@@ -128,13 +156,24 @@ class Manifest:
             self.settings.update(entry.get("settings", {}))
             self.resolved.update(entry.get("resolved", {}))
             self.facts.update(entry.get("facts", {}))
-            self.inputs.update({file["source"]: InputRecord(**file) for file in entry.get("inputs", [])})
+            self.shards = entry.get("shards", self.shards)
+            for file in (InputRecord(**fields) for fields in entry.get("inputs", [])):
+                self.inputs[file.source] = file
+                if file.rows is None:  # it is new, or has changed
+                    self._shard_results.pop(file.source, None)
+            for shard, results in entry.get("shard_results", {}).items():
+                for source, count in results.items():
+                    self._shard_results.setdefault(source, {})[shard] = count
             if before := entry.get("before"):
                 order = [name for source in self.inputs for name in [*before.get(source, []), source]]
                 self.inputs = {source: self.inputs[source] for source in order}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BatchgenError(f"{name} is damaged ({error}). Restore it, or start again with --overwrite.") from None
         self._entries += 1
+
+
+def known_sum(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(count or 0 for count in counts)
 
 
 def read_existing_manifest(store: Store) -> Manifest:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import secrets
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,13 @@ from typing import IO, TypeVar
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.locations import Location, describe, locate
+from batchgen.pipeline.retries import may_pass_remotely, patiently
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
 # fsspec's own `mode="create"` looks and then writes. These file systems replace it with a conditional request.
 _OBJECT_STORES = {"s3", "gs"}
-_LASTING_ERRORS = (FileNotFoundError, NotADirectoryError, PermissionError, ValueError)
 
 
 class MissingFile(BatchgenError):
@@ -83,16 +82,12 @@ class Store(ABC):
                 self.remove(name)
 
     def _attempt(self, verb: str, name: str, action: Callable[[str], T]) -> T:
-        deadline, pause = time.monotonic() + self._patience, 0.25
-        while True:
-            try:
-                return action(f"{self._root}/{name}".rstrip("/") or "/")
-            except Exception as error:  # each store's client has errors of its own
-                if not self._may_pass(error) or time.monotonic() + pause > deadline:
-                    kind = MissingFile if isinstance(error, FileNotFoundError) else BatchgenError
-                    raise kind(f"Cannot {verb} {self.name}/{name}: {describe(error)}") from None
-            time.sleep(pause)
-            pause = min(2 * pause, 10.0)
+        path = f"{self._root}/{name}".rstrip("/") or "/"
+        try:
+            return patiently(lambda: action(path), self._patience, self._may_pass)
+        except Exception as error:  # each store's client has errors of its own
+            kind = MissingFile if isinstance(error, FileNotFoundError) else BatchgenError
+            raise kind(f"Cannot {verb} {self.name}/{name}: {describe(error)}") from None
 
     @abstractmethod
     def _list(self, path: str) -> list[str]: ...
@@ -156,7 +151,7 @@ class ObjectStore(Store):
             raise
 
     def _may_pass(self, error: Exception) -> bool:
-        return not isinstance(error, _LASTING_ERRORS)
+        return may_pass_remotely(error)
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater
-from batchgen.pipeline.output.claim import Claim, taken_over
+from batchgen.pipeline.output.claim import Claim, in_turn, taken_over
 from batchgen.pipeline.output.finished import Finished, replace_rows
 from batchgen.pipeline.output.parts import Footer, PartEncoder, next_part_number, part_name, read_part
 from batchgen.pipeline.output.schema import conform
@@ -176,12 +176,14 @@ class _OpenParts:
         """Swaps each part for one with the same keys, so that a row has exactly one result at every moment."""
         while self._replacing:
             name, tables = self._replacing.popitem()
-            old_footer, old = read_part(self._store, name)
-            part = PartEncoder(self._schema)
-            part.add(replace_rows(old, pa.concat_tables(tables)))
-            footer = Footer(part.totals, old_footer.run, old_footer.started, old_footer.committed)
-            data = part.finish(footer)
-            self._claim.confirm(OUTAGE_SECONDS)
-            self._store.replace(name, data)
+            # A part from a run with another number of shards holds errors that other tasks are replacing too.
+            with in_turn(self._store, self._claim.shard):
+                old_footer, old = read_part(self._store, name)
+                part = PartEncoder(self._schema)
+                part.add(replace_rows(old, pa.concat_tables(tables)))
+                footer = Footer(part.totals, old_footer.run, old_footer.started, old_footer.committed)
+                data = part.finish(footer)
+                self._claim.confirm(OUTAGE_SECONDS)
+                self._store.replace(name, data)
             self._finished.footers[name] = footer
         self._replacing_bytes = 0

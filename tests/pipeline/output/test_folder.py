@@ -16,6 +16,7 @@ from batchgen.pipeline.output.folder import open_output
 from batchgen.pipeline.output.manifest import InputRecord, Manifest
 from batchgen.pipeline.output.schema import input_names, result_schema
 from batchgen.pipeline.output.store import LocalStore, open_store
+from batchgen.pipeline.shard import WHOLE_JOB
 
 SCHEMA = result_schema(pa.schema([]))
 SETTINGS = {"model": "m", "sampling": {"temperature": 0.5, "stop": ("a",)}}
@@ -156,7 +157,7 @@ def test_of_many_runs_at_once_one_gets_the_claim(tmp_path):
     def take(_):
         start.wait()
         try:
-            return claim.Claim(open_store(tmp_path), claim.WHOLE_JOB)
+            return claim.Claim(open_store(tmp_path), WHOLE_JOB)
         except RunAgainLater:
             return None
 
@@ -171,7 +172,7 @@ def test_the_heartbeat_renews_the_claim(tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.01)
     with open_output(tmp_path, SETTINGS, INPUTS):
         now = time.time()
-        wait_until(lambda: claim.last_claim(open_store(tmp_path), claim.WHOLE_JOB)[1].heartbeat > now)
+        wait_until(lambda: claim.last_claim(open_store(tmp_path), WHOLE_JOB.name)[1].heartbeat > now)
 
 
 def test_each_change_is_refused_by_name(tmp_path):
@@ -187,8 +188,14 @@ def test_each_change_is_refused_by_name(tmp_path):
 
 
 def test_moved_files_new_files_and_changed_files_without_results_are_no_change(tmp_path):
-    run(tmp_path, results([("a", 0, 0)])).record_sizes({"a": (1, 1), "b": (0, 0)})
-    inputs = [InputRecord("a", "/moved/a", {"size": 1}), InputRecord("b", "/b", {"size": 3}), InputRecord("c", "/c", 0)]
+    first = run(tmp_path, results([("a", 0, 0)]))
+    first.record_rows({"a": 1, "b": 0})
+    first.record_results({"a": 1, "b": 0})
+    inputs = [
+        InputRecord("a", "/moved/a", {"size": 1}),
+        InputRecord("b", "/b", {"size": 3}),
+        InputRecord("c", "/c", {}),
+    ]
     output = run(tmp_path, inputs=inputs)
     assert [output.is_complete(source) for source in "abc"] == [True, False, False]
     assert [file.location for file in Manifest(open_store(tmp_path)).inputs.values()] == ["/moved/a", "/b", "/c"]

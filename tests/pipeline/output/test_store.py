@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
-from batchgen.pipeline.output.claim import WHOLE_JOB, Claim
+from batchgen.pipeline.output.claim import Claim
 from batchgen.pipeline.output.store import MissingFile, open_store
+from batchgen.pipeline.shard import WHOLE_JOB
 from tests.s3_server import S3Server, failure
 
 
