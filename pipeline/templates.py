@@ -59,10 +59,13 @@ class _Missing(jinja2.StrictUndefined):
 
 
 def _marked(value: Any, name: str) -> Any:
+    """A cell must print the same whatever its neighbours, which can make a table's 3 a float and add null keys."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
     if is_unset(value):
         return _Missing(hint=f"`{name}` is null; fill it, or give it a default, as in {{{{ x | default('') }}}}")
     if isinstance(value, dict):
-        return {key: _marked(item, f"{name}.{key}") for key, item in value.items()}
+        return {key: _marked(item, f"{name}.{key}") for key, item in value.items() if not is_unset(item)}
     if isinstance(value, list | tuple):
         return type(value)(_marked(item, f"{name}[{index}]") for index, item in enumerate(value))
     return value

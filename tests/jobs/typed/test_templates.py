@@ -37,7 +37,8 @@ def test_cells_open_no_turn_alone_or_together(rows_of, tiny, raw):
         ("{{ x.__class__ }}", "a", None),
         ("{{ x | default('none given') }}", None, "none given"),
         ("a{% if x %}{{ x }}{% endif %}{% if x is none %}b{% endif %}", None, "ab"),
-        ("{{ x | tojson }}", {"é": None}, '{"é": null}'),
+        ("{{ x | tojson }}", {"é": [None, 2.5], "gone": None}, '{"é": [null, 2.5]}'),
+        ("{{ x }}", 3.0, "3"),
     ],
 )
 def test_nothing_missing_is_printed(rows_of, tiny, template, cell, expected):
