@@ -103,6 +103,24 @@ class _Shard(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
+class _Gpus(click.ParamType):
+    name = "n|all"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
+        if not re.fullmatch(r"all|[1-9]\d{0,3}", value):
+            self.fail(f"{value!r} is not `all` or a count from 1. Choose GPUs with CUDA_VISIBLE_DEVICES", param, ctx)
+        return value if value == "all" else int(value)
+
+
+class _RayAddress(click.ParamType):
+    name = "address"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not re.fullmatch(r"auto|[^/\s]+:\d{1,5}", value):
+            self.fail(f"{value!r} is not `auto` or the HOST:PORT of a cluster's head", param, ctx)
+        return value
+
+
 def _option(*names: str, **settings: Any) -> click.Option:
     variable = f"BATCHGEN_{names[-1].lstrip('-').replace('-', '_').upper()}"
     return click.Option(names, envvar=variable, **settings)
@@ -184,6 +202,8 @@ def model_options(task: str | None = None) -> list[click.Parameter]:
         _option("--kv-tokens", type=count, help="The size of the KV memory.  [default: what is free]"),
         _option("--speculate", type=click.Choice(["auto", "off"]), help="Draft tokens where it pays."),
         _option("--draft", type=_Text(), metavar="MODEL", help="An EAGLE head for the model: a Hub name or a folder."),
+        _option("--gpus", type=_Gpus(), help="Spread the rows over this many GPUs, each with the whole model."),
+        _option("--tensor-parallel", type=count, metavar="N", help="Split each copy of the model over N GPUs."),
         _option("--random-weights", is_flag=True, help="Load no weights, for timing a model's shape."),
     ]
     return [option for option in options if task is None or applies(str(option.name), task)]
@@ -198,6 +218,7 @@ def run_options() -> list[click.Parameter]:
         _option("--commit-every", type=_Duration(), help="Time between commits.  [default: 10 s, growing to 2 min]"),
         _option("--shard", type=_Shard(), help="Do share I of N, from 0, beside other tasks with the same OUT."),
         _option("--max-runtime", type=_Duration(), help="Commit and exit with 75 after this long, such as 3h50m."),
+        _option("--ray", type=_RayAddress(), help="Run the engines on this Ray cluster, where this host is a node."),
         _option("--quiet", is_flag=True, help="Print only warnings and errors."),
     ]
 

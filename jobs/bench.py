@@ -12,6 +12,7 @@ import click
 
 from batchgen.engine.request import EngineInfo
 from batchgen.jobs.engine_process import EngineProcess
+from batchgen.jobs.engines import make_engines
 from batchgen.jobs.job import run_job
 from batchgen.jobs.options import Options
 from batchgen.jobs.plan import Plan, make_plan
@@ -59,7 +60,7 @@ def bench(options: Options, report: Report, start: StartEngine | None, stop: Sto
         find_inputs([file])  # a misspelt name should not cost a model's load
     say = (lambda _: None) if report.as_json else click.echo
     files: list[dict[str, Any]] = []
-    with contextlib.closing(EngineProcess(plan.engine, start)) as engine:
+    with contextlib.closing(make_engines(plan, start)) as engine:
         info = _start_up(plan, engine)
         whole = {
             "model": plan.model.name,

@@ -21,14 +21,19 @@ class Channel:
         self._sending = threading.Lock()
 
     def send(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self.send_pickled(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def send_pickled(self, data: bytes | bytearray) -> None:
         with self._sending:
             self._socket.sendall(_LENGTH.pack(len(data)) + data)
 
     def receive(self) -> Any:
         """Raises `EOFError` once the other process has gone."""
+        return pickle.loads(self.receive_pickled())
+
+    def receive_pickled(self) -> bytearray:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return pickle.loads(self._read(length))
+        return self._read(length)
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -5,13 +5,17 @@ without costing a result.
 """
 
 import contextlib
+import os
 import selectors
 import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+
+import psutil
 
 from batchgen.engine.request import Counters, EngineError, EngineInfo, EngineOptions, Requests, Results
 from batchgen.jobs import worker
@@ -26,30 +30,46 @@ EXIT_SECONDS = 0.5  # a GPU's driver can take seconds to let go, which a command
 class EngineProcess:
     """Any thread may `start`, `submit`, `stop` and `tell`. One thread does the rest."""
 
-    def __init__(self, options: EngineOptions, start: worker.StartEngine | None = None) -> None:
-        """`start` is pickled, so it must be a function that the child can import."""
+    needs_prefix_order = False  # one engine finds the shared prefixes among what it holds by itself
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        start: worker.StartEngine | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        """`start` is pickled, so it must be a function that the child can import. `variables` join its environment."""
         self.info: EngineInfo | None = None  # once it is ready
         self.counters = Counters()  # as of the last results received
         self._recipe = start or worker.start_engine, options
+        self._variables = variables or {}
         ours, self._theirs = socket.socketpair()
         self._channel = Channel(ours)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._channel, selectors.EVENT_READ)
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._started = self._closed = False
         self._results: list[Results] = []
         self._answers: list[Any] = []
         self._last_word: str | None = None
 
+    @property
+    def engines(self) -> int:
+        """How many this handle stands for."""
+        return 1
+
+    def fileno(self) -> int:
+        """Readable when `receive` has something to read."""
+        return self._channel.fileno()
+
     def start(self) -> None:
         """Returns at once, and does nothing the second time. Work may be submitted while the model loads."""
         with self._lock:
-            if self._process or self._closed:
+            if self._started or self._closed:
                 return
-            descriptor = self._theirs.fileno()
-            self._process = start_process(worker.__name__, str(descriptor), pass_fds=[descriptor])
-            self._theirs.close()
+            self._launch(self._theirs)
+            self._started = True
             self._send(self._recipe)
 
     def submit(self, requests: Requests) -> None:
@@ -87,27 +107,37 @@ class EngineProcess:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs `function(loop, *arguments)` in the engine's process, between two steps. All of it is pickled."""
-        self.start()
-        self._send((function, arguments, True))
-        while not self._answers:
-            self._read_message()
-        return self._answers.pop()
+        return self._ask(function, *arguments)
 
     def reset(self) -> None:
         """Drops all work, the cache and the counters."""
-        self.call(worker.reset)
-        self._results, self.counters = [], Counters()
+        self._ask(worker.reset)
+        self._results = []
 
     def close(self, exit_seconds: float | None = EXIT_SECONDS) -> None:
         """With None, it waits until the GPU is free. Any thread may call it, and again."""
         with self._lock:
             self._closed = True
             if self._process:
+                is_awaited = exit_seconds is None and self._process.poll() is None
+                others = psutil.Process(self._process.pid).children(recursive=True) if is_awaited else []
                 self._process.kill()  # it holds nothing that needs saving
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(exit_seconds)
+                for process in others:  # a dispatcher's engines, or the other ranks
+                    _end(process)
             for resource in (self._selector, self._channel, self._theirs):
                 resource.close()
+
+    def _launch(self, connection: socket.socket) -> None:
+        self._process = start_worker(connection, self._variables)
+
+    def _ask(self, function: Callable[..., T], *arguments: Any) -> T:
+        self.start()
+        self._send((function, arguments, True))
+        while not self._answers:
+            self._read_message()
+        return self._answers.pop()
 
     def _send(self, message: Any) -> None:
         with contextlib.suppress(ConnectionError):  # the receiving thread learns why it died, and says so
@@ -117,21 +147,37 @@ class EngineProcess:
         try:
             kind, *contents = self._channel.receive()
         except EOFError:
-            raise EngineError(self._last_word or self._cause_of_death()) from None
+            raise EngineError(self._last_word or cause_of_death(self._process.wait() if self._process else 0)) from None
         if kind == "ready":
             self.info = contents[0]
         elif kind == "answer":
-            self._answers.append(contents[0])
+            answer, self.counters = contents
+            self._answers.append(answer)
         elif kind == "failed":
-            self._last_word = contents[0]
+            self._last_word = self._last_word or contents[0]
             raise EngineError(self._last_word)
         else:
             results, self.counters = contents
             if len(results):
                 self._results.append(results)
 
-    def _cause_of_death(self) -> str:
-        code = self._process.wait() if self._process else 0
-        if code == -signal.SIGKILL:
-            return "the engine's process was killed, most likely because the host ran out of memory"
-        return f"the engine's process died: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
+
+def start_worker(connection: socket.socket, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """The worker takes the connection over."""
+    with connection:
+        descriptor = connection.fileno()
+        return start_process(worker.__name__, str(descriptor), pass_fds=[descriptor], env={**os.environ, **variables})
+
+
+def _end(process: psutil.Process) -> None:
+    """It is not our child, and in a container nobody may ever reap it."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+        while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+            time.sleep(0.01)
+
+
+def cause_of_death(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "the engine's process was killed, most likely because the host ran out of memory"
+    return f"the engine's process died: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"

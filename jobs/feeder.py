@@ -67,7 +67,8 @@ class Feeder:
         self._outcome.exception()
 
     def _feed(self, arrivals: Iterator[Arrival], memory: int) -> None:
-        batches = in_prefix_order(self._without_failures(arrivals), memory, lambda: self._samples < WINDOW_SAMPLES // 2)
+        always_sort = self._engine.needs_prefix_order
+        batches = in_prefix_order(self._without_failures(arrivals), memory, self._is_hungry, always_sort)
         with contextlib.closing(batches):
             for rows in batches:
                 self._reserve(rows)
@@ -98,7 +99,13 @@ class Feeder:
             self._bytes += sum(row.nbytes for row in rows)
 
     def _has_room(self) -> bool:
-        return self._samples < WINDOW_SAMPLES and self._bytes < WINDOW_BYTES
+        engines = self._engine.engines
+        return self._samples < WINDOW_SAMPLES * engines and self._bytes < WINDOW_BYTES * engines
+
+    def _is_hungry(self) -> bool:
+        # Unsorted rows lose their prefixes among several engines, which is only worth it while those stand idle.
+        can_start = bool(self._engine.info) or not self._engine.needs_prefix_order
+        return can_start and self._samples < WINDOW_SAMPLES * self._engine.engines // 2
 
     def _check_cancelled(self) -> None:
         if self._cancelled:

@@ -69,6 +69,8 @@ class Options:
 
     limit: int | None = None
     shard: Shard = WHOLE_JOB
+    gpus: int | str | None = None  # or "all"
+    ray: str | None = None
     max_runtime: float | None = None
     sort_memory: int = 1 << 30
     quiet: bool = False
@@ -79,6 +81,7 @@ class Options:
     kv_tokens: int | None = None
     speculate: str = "auto"
     draft: str | None = None
+    tensor_parallel: int = 1
     random_weights: bool = False
 
     origins: Mapping[str, str] = field(default_factory=dict)  # where each option that was given came from

@@ -5,7 +5,8 @@ import time
 
 import click
 
-from batchgen.jobs.engine_process import EXIT_SECONDS, EngineProcess
+from batchgen.jobs.engine_process import EXIT_SECONDS
+from batchgen.jobs.engines import make_engines
 from batchgen.jobs.job import run_job
 from batchgen.jobs.options import Options
 from batchgen.jobs.plan import make_plan
@@ -22,7 +23,7 @@ def run(
     console = Console(options.quiet)
     plan = make_plan(options)
     console.say("\n".join(plan.describe()))
-    engine = EngineProcess(plan.engine, start)
+    engine = make_engines(plan, start)
     try:
         summary = run_job(plan, engine, console, stop)
     finally:

@@ -1,7 +1,8 @@
 """The engine's own process: it steps the loop, and does as its parent says between steps.
 
 The parent sends `(start, options)` and then commands, each `(function, arguments, wants_answer)`. The worker sends
-`("ready", info)`, `("results", results, counters)`, `("answer", value)` and, as its last word, `("failed", message)`.
+`("ready", info)`, `("results", results, counters)`, `("answer", value, counters)` and, as its last word,
+`("failed", message)`.
 """
 
 import copy
@@ -13,15 +14,31 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from batchgen.engine.request import EngineError, EngineOptions, Requests
+from batchgen.engine.request import Counters, EngineError, EngineInfo, EngineOptions, Requests, Results
 from batchgen.jobs.channel import Channel
 
 if TYPE_CHECKING:
     from batchgen.engine.loop import Loop
 
-StartEngine = Callable[[EngineOptions], "Loop"]
+
+class Steps(Protocol):
+    """An engine's loop, or the dispatcher that stands for several."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def counters(self) -> Counters: ...
+
+    @property
+    def busy(self) -> bool: ...
+
+    def step(self) -> Results: ...
+
+
+StartEngine = Callable[[EngineOptions], Steps]
 _REPORT_SECONDS = 0.25  # the counters move also while no row ends
 
 
@@ -83,14 +100,14 @@ def main(descriptor: str) -> None:
     threading.Event().wait()  # one of the threads ends the process
 
 
-def _serve(loop: "Loop", commands: queue.SimpleQueue[Any], reports: queue.SimpleQueue[tuple[Any, ...]]) -> None:
+def _serve(loop: Steps, commands: queue.SimpleQueue[Any], reports: queue.SimpleQueue[tuple[Any, ...]]) -> None:
     reported = 0.0
     while True:
         while not loop.busy or not commands.empty():
             function, arguments, wants_answer = commands.get()
             value = function(loop, *arguments)
             if wants_answer:
-                reports.put(("answer", value))
+                reports.put(("answer", value, copy.copy(loop.counters)))
         results = loop.step()
         if len(results) or time.monotonic() > reported + _REPORT_SECONDS:
             reports.put(("results", results, copy.copy(loop.counters)))

@@ -28,7 +28,7 @@ class Arrival(NamedTuple):
 
 
 def in_prefix_order(
-    arrivals: Iterable[Arrival], memory: int, hungry: Callable[[], bool]
+    arrivals: Iterable[Arrival], memory: int, hungry: Callable[[], bool], always_sort: bool = False
 ) -> Generator[list[Row], None, None]:
     """Batches to submit. `hungry` says whether the engine is short of work."""
     arrivals = iter(arrivals)
@@ -39,7 +39,7 @@ def in_prefix_order(
         nbytes += sum(row.nbytes for row in arrival.rows)
         share += arrival.share
         growth = 1 + arrival.share_left / share if share else 1
-        if samples * growth > WINDOW_SAMPLES or nbytes * growth > min(WINDOW_BYTES, memory):
+        if always_sort or samples * growth > WINDOW_SAMPLES or nbytes * growth > min(WINDOW_BYTES, memory):
             yield from _sort(chain([arrival], arrivals), memory, hungry)
             return
         # It looks as if the engine will hold the whole job at once, so sorting would only keep it waiting.

@@ -23,7 +23,7 @@ _LISTS = {field.name for field in fields(Options) if "tuple[" in str(field.type)
 _FROM_FILES = ("template", "system", "json_schema")
 
 RUN_KEYWORDS = frozenset(field.name for field in fields(Options)) - {"inputs", "task", "origins"}
-ENGINE_KEYWORDS = RUN_KEYWORDS & {"quiet", *(field.name for field in fields(EngineOptions))}
+ENGINE_KEYWORDS = RUN_KEYWORDS & {"quiet", "gpus", "tensor_parallel", *(field.name for field in fields(EngineOptions))}
 CALL_KEYWORDS = RUN_KEYWORDS - ENGINE_KEYWORDS - {option.name for option in run_options()}
 
 

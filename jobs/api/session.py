@@ -14,7 +14,7 @@ from batchgen.engine.request import Counters, EngineInfo
 from batchgen.jobs import worker
 from batchgen.jobs.api.calls import shielded
 from batchgen.jobs.api.rows import as_input_file
-from batchgen.jobs.engine_process import EngineProcess
+from batchgen.jobs.engines import make_engines
 from batchgen.jobs.feeder import Feeder
 from batchgen.jobs.options import Options
 from batchgen.jobs.plan import Plan, make_plan
@@ -38,7 +38,7 @@ class Session:
     def __init__(self, options: Options) -> None:
         plan = make_plan(options)
         self._model, self._console = plan.model, Console(options.quiet)
-        self._engine = EngineProcess(plan.engine)
+        self._engine = make_engines(plan)
         self._turn = threading.Lock()
         self._owner = os.getpid()
         self._closed = False
