@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import http.server
 import json
@@ -143,3 +144,11 @@ def test_the_secrets_in_a_signed_url_reach_no_file_and_no_log(tmp_path):
     assert {source for source, _, _ in job.results()} == {"a.jsonl"}
     state = "".join(path.read_text() for path in job.output.glob("_batchgen/*"))
     assert "/a.jsonl" in state and "hidden" not in state + printed
+
+
+def test_shards_that_start_together_share_a_bucket(job):
+    with contextlib.ExitStack() as array:
+        for task in [array.enter_context(job.started("--shard", f"{index}/3")) for index in range(3)]:
+            ended(task, 0)
+    job.complete_results()
+    assert json.loads(job.command("status", job.output, "--json").stdout)["state"] == "finished"
