@@ -1,7 +1,8 @@
 """llguidance's matchers for one model's vocabulary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
+from itertools import count
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -10,6 +11,8 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from batchgen.engine.request import EngineError, Grammar
 from batchgen.engine.step import Ints
 
+MOST_COPIES = 64  # of one compiled matcher, for a grammar of ordinary size
+
 
 class Grammars:
     def __init__(self, read_tokenizer: Callable[[], str], vocab_size: int) -> None:
@@ -17,22 +20,29 @@ class Grammars:
         self._read_tokenizer = read_tokenizer
         self._vocab_size = vocab_size
         self._tokenizer = lru_cache(4)(self._load_tokenizer)
-        self._compiled = lru_cache(64)(self._compile)
-
-    @cached_property
-    def executor(self) -> LLExecutor:
-        return LLExecutor()
+        self._supply = lru_cache(64)(self._matchers)
+        self._masks = np.empty((0, -(-vocab_size // 32)), np.int32)
 
     def start(self, grammar: Grammar) -> LLMatcher:
         """A grammar that does not compile gives a matcher in its error state."""
-        return self._compiled(grammar.source, grammar.end_tokens).deep_copy()
+        return next(self._supply(grammar.source, grammar.end_tokens))
 
     def masks(self, matchers: list[LLMatcher]) -> Ints:
-        """[matchers, words] a bit for each token that may come next."""
-        masks = np.empty((len(matchers), -(-self._vocab_size // 32)), np.int32)
+        """[matchers, words] a bit for each token that may come next. The next call overwrites them."""
+        if len(matchers) > len(self._masks):
+            self._masks = np.empty((2 * len(matchers), self._masks.shape[1]), np.int32)
+        masks = self._masks[: len(matchers)]
         if matchers:
-            fill_next_token_bitmask_par(self.executor, list(zip(matchers, range(len(masks)), strict=True)), masks)
+            fill_next_token_bitmask_par(self._executor, list(zip(matchers, count())), masks)
         return masks
+
+    def consume(self, choices: list[tuple[LLMatcher, int]]) -> None:
+        if choices:
+            self._executor.consume_token_par(choices)
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor()
 
     def _load_tokenizer(self, end_tokens: tuple[int, ...]) -> LLTokenizer:
         try:
@@ -40,5 +50,12 @@ class Grammars:
         except ValueError as error:
             raise EngineError(f"this model's tokenizer cannot be used with a schema or a regex: {error}") from error
 
-    def _compile(self, source: str, end_tokens: tuple[int, ...]) -> LLMatcher:
-        return LLMatcher(self._tokenizer(end_tokens), source, log_level=0)
+    def _matchers(self, source: str, end_tokens: tuple[int, ...]) -> Iterator[LLMatcher]:
+        """Copies of a matcher share its lexer behind one lock, so threads can fill their masks only in turn.
+
+        Each run of neighbouring rows therefore gets a compile of its own. The runs start short, for small jobs.
+        """
+        for run in count():
+            compiled = LLMatcher(self._tokenizer(end_tokens), source, log_level=0)
+            for _ in range(min(4 + 2 * run, MOST_COPIES) * (1 + len(source) // 8000)):
+                yield compiled.deep_copy()

@@ -51,28 +51,28 @@ class Guidance:
 
     def advance(self, at: Longs, gained: Longs, last_tokens: Ints) -> dict[int, str]:
         """Move these rows' guides past the tokens that they gained. Returns the errors, by row."""
-        moved: list[tuple[int, GrammarGuide, int]] = []
+        chose: list[GrammarGuide] = []
+        choices, ended = [], []
         for row, guide, count, token in zip(
             at.tolist(), self._guides(at), gained.tolist(), last_tokens.tolist(), strict=True
         ):
             was_free = count > len(guide.ahead)
             del guide.ahead[:count]
-            if isinstance(guide, GrammarGuide) and token != NOT_FINITE:
-                if guide.may_think and token == guide.grammar.thinking_start:
-                    guide.thinking, self._running.rows.guided[row] = True, Guided.THINKING
-                elif was_free or guide.matcher.is_error():
-                    moved.append((row, guide, token))
-                guide.may_think = False
-        if moved:
-            self._grammars.executor.consume_token_par([(guide.matcher, token) for _, guide, token in moved])
-        errors = {}
-        for row, guide, _ in moved:
-            if guide.matcher.is_error():
-                cause = guide.matcher.get_error().partition("\n")[0]
-                errors[row] = f"the schema or regex could not be followed; simplify it ({cause})"
-            else:
-                guide.jump()
-        return errors
+            if not isinstance(guide, GrammarGuide) or token == NOT_FINITE:
+                continue
+            opens, guide.may_think = guide.may_think and token == guide.grammar.thinking_start, False
+            if opens:
+                guide.thinking, self._running.rows.guided[row] = True, Guided.THINKING
+            elif token in guide.grammar.end_tokens:  # which is all that a matcher allows once it has failed
+                ended.append((row, guide.matcher))
+            elif was_free:
+                chose.append(guide)
+                choices.append((guide.matcher, token))
+        self._grammars.consume(choices)
+        for guide in chose:
+            guide.jump()
+        causes = {row: matcher.get_error().partition("\n")[0] for row, matcher in ended if matcher.is_error()}
+        return {row: f"the schema or regex could not be followed; simplify it ({why})" for row, why in causes.items()}
 
     def notice(self, row: int, sample: Sample, token: int) -> None:
         """The grammar takes over when the thinking ends."""
