@@ -41,13 +41,12 @@ class Holder:
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
 
-    def is_silent(self) -> bool:
-        return time.time() - self.heartbeat > EXPIRY_SECONDS
-
     def is_live(self) -> bool:
-        if self.released or self.is_silent():
-            return False
-        return (self.host, self.pid_space) != (socket.gethostname(), _pid_space()) or _is_running(self.pid)
+        return not (self.released or time.time() - self.heartbeat > EXPIRY_SECONDS or self.has_died())
+
+    def has_died(self) -> bool:
+        """Only its own host can tell."""
+        return (self.host, self.pid_space) == (socket.gethostname(), _pid_space()) and not _is_running(self.pid)
 
 
 class Claim:

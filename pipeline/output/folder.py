@@ -13,7 +13,6 @@ with open_output(url, settings, inputs) as output:       # claims it; refuses a 
 output.totals()                                          # leaving the block commits, also after an exception
 """
 
-import base64
 import contextlib
 import functools
 import os
@@ -59,8 +58,13 @@ class Output:
 
     def remember_schema(self, schema: pa.Schema, name: str = "schema") -> pa.Schema:
         """The schema that the first run gave under this name."""
-        text = self.remember(name, base64.b64encode(schema.serialize()).decode())
-        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+        with self._lock:
+            return self._manifest.remember_schema(name, schema)
+
+    @property
+    def schema(self) -> pa.Schema | None:
+        """Of the results, once a run has fixed it."""
+        return self._manifest.schema
 
     def record_rows(self, rows: Mapping[str, int]) -> None:
         """Of whole files. A call that brings news writes a file, so give many sources at a time."""

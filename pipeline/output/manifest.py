@@ -4,11 +4,14 @@ The manifest is a log: `manifest.json`, then `manifest-000001.json` and so on fo
 created exclusively and never changed, so when two runs add one at once, the loser reads it and checks again.
 """
 
+import base64
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import pyarrow as pa
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.input.identity import same_contents
@@ -100,6 +103,14 @@ class Manifest:
     def remember(self, name: str, value: Any) -> Any:
         self._append(lambda: {} if name in self.facts else {"facts": {name: value}})
         return self.facts[name]
+
+    def remember_schema(self, name: str, schema: pa.Schema) -> pa.Schema:
+        return _as_schema(self.remember(name, base64.b64encode(schema.serialize()).decode()))
+
+    @property
+    def schema(self) -> pa.Schema | None:
+        """Of every part. A run records it before its first commit."""
+        return _as_schema(self.facts["schema"]) if "schema" in self.facts else None
 
     def record_rows(self, rows: Mapping[str, int]) -> None:
         self._append(lambda: self._changed("rows", rows))
@@ -201,6 +212,10 @@ def _entry_name(number: int) -> str:
 def _as_json(value: Any) -> Any:
     """The value as it will be read back, so that a tuple equals its stored list."""
     return json.loads(json.dumps(value))
+
+
+def _as_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -4,7 +4,8 @@ import pyarrow as pa
 
 from batchgen.pipeline.errors import RunAgainLater
 from batchgen.pipeline.output.claim import Claim, Holder, all_holders
-from batchgen.pipeline.output.parts import Footer, PartEncoder, list_parts, next_part_number, part_name, read_schema
+from batchgen.pipeline.output.manifest import Manifest
+from batchgen.pipeline.output.parts import Footer, PartEncoder, list_parts, next_part_number, part_name
 from batchgen.pipeline.output.store import Store, in_parallel
 from batchgen.pipeline.shard import Shard
 
@@ -24,8 +25,9 @@ def meet_peers(store: Store, own: Shard, overwrite: bool) -> bool:
                 "nothing was done. Use the same number of shards, or wait until those runs have ended."
             )
     if lapsed := others.keys() - live:
-        parts = [] if overwrite else list_parts(store)
-        schema = read_schema(store, parts[0]) if parts else None
+        # Any part binds the job to its settings. Before the first, that is worth it only where rows overlap.
+        blocks = not overwrite and (any(shard.count != own.count for shard in lapsed) or list_parts(store))
+        schema = Manifest(store).schema if blocks else None
         in_parallel(lambda shard: _shut_out(store, shard, others[shard], schema), lapsed)
     return bool(live)
 
@@ -35,7 +37,7 @@ def _shut_out(store: Store, shard: Shard, holder: Holder, schema: pa.Schema | No
     claim = Claim(store, shard)
     try:
         store.remove_unfinished(f"part-{shard.name}-")
-        if holder.is_silent() and schema is not None:
+        if not holder.has_died() and schema is not None:
             # It may have checked its claim already. An empty part takes the name that it would write next.
             name, part = part_name(shard.name, next_part_number(list_parts(store), shard.name)), PartEncoder(schema)
             store.create(name, part.finish(Footer(part.totals, claim.holder.run, started=0, committed=0)))
