@@ -12,8 +12,9 @@ from batchgen.jobs.progress import Console
 from batchgen.jobs.summary import ErrorKinds, printable
 from batchgen.pipeline.distinct import DistinctTokens
 from batchgen.pipeline.errors import BatchgenError
-from batchgen.pipeline.job_input import JobInput
+from batchgen.pipeline.job_input import JobInput, check_lines_fit
 from batchgen.pipeline.locations import locate
+from batchgen.pipeline.output.overflow import with_overflow
 from batchgen.pipeline.requests import scores_labels
 from batchgen.pipeline.rows import Row, RowMaker
 
@@ -24,7 +25,7 @@ class _Tally:
     def __init__(self, max_context: int) -> None:
         self._max_context = max_context
         self.first: Row | None = None
-        self._rows = self._results = self._failed = self._truncated = 0
+        self._rows = self._results = self.failed = self._truncated = 0
         self._prompt_tokens = self._longest = self._output_tokens = 0
         self._distinct = DistinctTokens()
         self._errors = ErrorKinds()
@@ -35,7 +36,7 @@ class _Tally:
             self._rows += row.samples[0] == 0
             self._results += len(row.samples)
             if row.error:
-                self._failed += 1
+                self.failed += 1
                 self._errors.add(row, row.error)
                 continue
             self.first = self.first or row
@@ -59,7 +60,7 @@ class _Tally:
             f"{'prefix cache':<15}saves about {saved:.1%}, leaving {distinct:,} tokens to compute",
             f"{'output tokens':<15}at most {self._output_tokens:,}",
             *([f"{'truncated':<15}{self._truncated:,} rows"] if self._truncated else []),
-            f"{'would fail':<15}{self._failed:,} rows",
+            f"{'would fail':<15}{self.failed:,} rows",
             *self._errors.lines(10),
         ]
 
@@ -68,18 +69,21 @@ def dry_run(options: Options) -> None:
     console = Console(options.quiet)
     plan = make_plan(options)
     click.echo("\n".join(plan.describe()))
-    job_input = JobInput(job_files(plan, console)[0], plan.rows, options.limit)
-    census = job_input.census()
+    job_input = JobInput(job_files(plan, console)[0], plan.rows, options.limit, shard=options.shard)
+    census = job_input.census(sample=True)
     census.check(plan.rows, census.types)
     tally = _Tally(plan.rows.prompts.max_context)
     for arrival in job_input.arrivals(RowMaker(plan.model, plan.rows, datetime.now()), lambda: None, console.warn):
         tally.add(arrival.rows)
+    if job_input.file_with_lines:
+        check_lines_fit(job_input.file_with_lines, census.types)
 
     schema = plan.tables(census.types).schema
+    schema = with_overflow(schema) if census.sampled else schema
     lines = [*(_prompt(plan, tally.first) if tally.first else []), "", *tally.lines(), ""]
     lines.append(f"Columns of {locate(output_url(plan)).name}:")
     click.echo("\n".join(lines + [f"  {field.name}: {field.type}" for field in schema]))
-    if not tally.first:
+    if not tally.first and (tally.failed or not census.rows):  # a shard may own no rows
         raise BatchgenError("No row would succeed.")
 
 

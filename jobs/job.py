@@ -17,6 +17,7 @@ from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop, in_background
 from batchgen.jobs.summary import Summary
 from batchgen.pipeline.completions import Completion, InFlight
+from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.input.files import InputFile, find_inputs, real_name, stem
 from batchgen.pipeline.input.identity import as_of_now, identify
 from batchgen.pipeline.input.unfinished import find_unfinished
@@ -54,6 +55,8 @@ def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> 
             stop.may_hold_results = True
             _Run(plan, job_input, output, engine, console, summary).drive(stop)
     summary.totals = output.totals()
+    if not (summary.stopped or left_out or summary.totals.results or any(job_input.count().values())):
+        raise BatchgenError("The input has no rows.")
     return summary
 
 
@@ -111,7 +114,9 @@ class _Run:
         arrivals = job_input.arrivals(RowMaker(plan.model, plan.rows, now), engine.start, console.warn)
         self._feeder = Feeder(arrivals, self._in_flight, engine, plan.options.sort_memory)
         # The engine need not wait for the census, but the first part does: it fixes the schema of them all.
-        self._census = in_background(lambda: job_input.census(sample=True))
+        # Results with no place for a misfit need all of a new file surveyed, so that none of it is done if refused.
+        sample = output.schema is None or has_overflow(output.schema, plan.rows.carried)
+        self._census = in_background(lambda: job_input.census(sample))
         self._size = in_background(job_input.size)
 
     def drive(self, stop: Stop) -> None:
@@ -164,7 +169,7 @@ class _Run:
         plan, output, carried = self._plan, self._output, self._plan.rows.carried
         types = {field.name: field.type for field in output.remember_schema(pa.schema(census.types), "input_types")}
         tables = plan.tables(types)
-        sampled = {source for source, survey in census.surveys.items() if not survey.is_whole}
+        sampled = census.sampled
         schema = output.remember_schema(with_overflow(tables.schema) if sampled else tables.schema)
         has_column = has_overflow(schema, carried)
         census.check(plan.rows, types, has_column)

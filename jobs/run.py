@@ -36,9 +36,7 @@ def run(
         raise stop.error()
     if summary.files_left_out:
         raise RunAgainLater("Some input may still be being written. Run the same command again when it is complete.")
-    if not summary.totals.results:
-        raise BatchgenError("The input has no rows.")
-    if summary.totals.errors == summary.totals.results:
+    if 0 < summary.totals.errors == summary.totals.results:  # a shard may own no rows
         causes = summary.errors.lines(3) if options.quiet else []
         raise BatchgenError("\n".join([f"No row succeeded. See the `error` column in {summary.output}.", *causes]))
     return summary

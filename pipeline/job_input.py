@@ -33,6 +33,11 @@ class Census:
     def types(self) -> dict[str, pa.DataType]:
         return merge_surveys(self.surveys.values()).types
 
+    @property
+    def sampled(self) -> set[str]:
+        """The files of which only the start was surveyed."""
+        return {source for source, survey in self.surveys.items() if not survey.is_whole}
+
     def check(self, options: RowOptions, types: Mapping[str, pa.DataType], has_overflow: bool = False) -> None:
         """Refuses a misspelt column, and values that the results' column, of the given type, would lose."""
         known = set(map(plain_name, types))

@@ -34,17 +34,26 @@ def test_values_that_do_not_fit_are_kept(run_job, write_input, command_line, tmp
     assert LATE.items() <= last.items() and "_overflow" not in last
 
 
-def test_a_job_without_that_column_refuses_them(run_job, write_input):
+def test_a_job_without_that_column_refuses_the_file_while_it_can_be_mended(run_job, write_input):
     write_input("data/a.jsonl", ROWS[:2])
     run_job("data")
     write_input("data/b.jsonl", [*ROWS, LATE])
-    outcome = run_job("data")
-    assert outcome.code == 2 and "`id` of b.jsonl row 300" in outcome.text and None not in outcome.column("id")
+    outcome = run_job("data", "--shard", "0/2")
+    assert outcome.code == 2 and "b.jsonl has the column `id`" in outcome.text and outcome.column("id") == [0, 1]
+    write_input("data/b.jsonl", ROWS)
+    assert run_job("data").column("id") == [0, 1, *range(300)]
+
+
+def test_a_dry_run_shows_the_columns_that_a_run_writes(run_job, write_input):
+    shown = run_job(write_input("in.jsonl", [*ROWS, LATE]), "--dry-run").text
+    assert "  id: int64\n  _overflow: string\n" in shown
 
 
 def test_batch_lines_beyond_the_sample_are_refused(run_job, write_input):
     line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": {"input": [1, 2]}}
-    outcome = run_job(write_input("in.jsonl", [*ROWS, line]))
+    path = write_input("in.jsonl", [*ROWS, line])
+    assert run_job(path, "--dry-run").code == 2
+    outcome = run_job(path)
     assert outcome.code == 2 and "OpenAI Batch lines" in outcome.text
 
 

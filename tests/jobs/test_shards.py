@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import sys
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -13,6 +14,17 @@ import pytest
 
 from tests import standin
 from tests.jobs.launch import SLOW, Job, ended
+
+# By then the task has checked its claim.
+FREEZE_BEFORE_A_PART = """
+import itertools, os, runpy, signal, sys
+count = itertools.count()
+def hook(event, arguments):
+    if event == "open" and "/.part-" in str(arguments[0]) and not next(count):
+        signal.raise_signal(signal.SIGSTOP)
+sys.addaudithook(hook)
+runpy.run_module("tests.standin", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -39,6 +51,11 @@ def run_array(job, count, *more, code=0, **how):
 
 def status(command_line, *more):
     return command_line("status", "out", *more).text
+
+
+def silence(job, share):
+    (claim,) = job.output.glob(f"_batchgen/claim-{share}-*")
+    claim.write_text(json.dumps({"holder": json.loads(claim.read_text())["holder"] | {"heartbeat": 0}}))
 
 
 def prompts(count, **columns):
@@ -91,8 +108,7 @@ def test_a_suspended_task_commits_nothing_once_another_count_has_run(job, single
     with job.started("--shard", "1/2", **SLOW) as task:
         job.wait_for_a_part()
         task.send_signal(signal.SIGSTOP)
-        (claim,) = job.output.glob("_batchgen/claim-1of2-*")
-        claim.write_text(json.dumps({"holder": json.loads(claim.read_text())["holder"] | {"heartbeat": 0}}))
+        silence(job, "1of2")
         job.run()
         assert not pq.read_metadata(max(job.output.glob("part-1of2-*"))).num_rows  # the name that it would write next
         task.send_signal(signal.SIGCONT)
@@ -100,6 +116,28 @@ def test_a_suspended_task_commits_nothing_once_another_count_has_run(job, single
     assert job.complete_results() == single
     job.command("export", "out", "all.parquet")
     assert len(pd.read_parquet(job.folder / "all.parquet")) == job.size
+
+
+def test_a_task_suspended_in_the_first_commit_of_all_repeats_nothing(job, single):
+    def launcher(*arguments):
+        return [sys.executable, "-c", FREEZE_BEFORE_A_PART, *map(str, arguments)]
+
+    with job.started("--shard", "1/2", launcher=launcher) as task:
+        os.waitpid(task.pid, os.WUNTRACED)
+        silence(job, "1of2")
+        job.run()
+        task.send_signal(signal.SIGCONT)
+        ended(task, 75)
+    assert job.complete_results() == single
+
+
+def test_a_shard_without_rows_succeeds(run_job, write_input):
+    path = write_input("in.jsonl", prompts(1))
+    for index in range(2):
+        assert run_job(path, "--shard", f"{index}/2", output=f"out{index}").code == 0
+    shown = [run_job(path, "--shard", f"{index}/2", "--dry-run") for index in range(2)]
+    assert sorted((each.code, "1, giving 1 results" in each.text) for each in shown) == [(0, False), (0, True)]
+    assert run_job(write_input("empty.jsonl", b"\n"), "--shard", "0/2").code == 1
 
 
 def test_status_names_the_unfinished_shards(run_job, write_input, command_line, tmp_path):
