@@ -100,14 +100,10 @@ class Dispatcher:
             engine.stop(by_hand.get(hand, []))
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        for engine in set(self._all) - set(self._alive):
-            engine.counters = Counters()  # the call may empty those of the living
         return self._on_each(lambda engine: engine.call(function, *arguments))[0]
 
     def reset(self) -> None:
         self._on_each(EngineProcess.reset)
-        for engine in self._all:
-            engine.counters = Counters()
         self._begin()
 
     def step(self) -> Results:
@@ -152,6 +148,8 @@ class Dispatcher:
             for engine, outcome in outcomes.items():
                 if isinstance(error := outcome.exception(), EngineError):
                     self._bury(engine, error)
+        for engine in set(self._all) - set(self._alive):
+            engine.counters = Counters()  # the action may have emptied those of the living
         return [outcomes[engine].result() for engine in self._alive]
 
     def _bury(self, engine: EngineProcess, error: EngineError) -> None:

@@ -15,8 +15,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import psutil
-
 from batchgen.engine.request import Counters, EngineError, EngineInfo, EngineOptions, Requests, Results
 from batchgen.jobs import worker
 from batchgen.jobs.channel import Channel
@@ -119,13 +117,11 @@ class EngineProcess:
         with self._lock:
             self._closed = True
             if self._process:
-                is_awaited = exit_seconds is None and self._process.poll() is None
-                others = psutil.Process(self._process.pid).children(recursive=True) if is_awaited else []
+                if exit_seconds is None and self._process.poll() is None:
+                    _end_with_descendants(self._process.pid)  # a dispatcher's engines, or the other ranks
                 self._process.kill()  # it holds nothing that needs saving
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(exit_seconds)
-                for process in others:  # a dispatcher's engines, or the other ranks
-                    _end(process)
             for resource in (self._selector, self._channel, self._theirs):
                 resource.close()
 
@@ -144,17 +140,19 @@ class EngineProcess:
             self._channel.send(message)
 
     def _read_message(self) -> None:
+        if self._last_word:
+            raise EngineError(self._last_word)
         try:
             kind, *contents = self._channel.receive()
         except EOFError:
-            raise EngineError(self._last_word or cause_of_death(self._process.wait() if self._process else 0)) from None
+            raise EngineError(cause_of_death(self._process.wait() if self._process else 0)) from None
         if kind == "ready":
             self.info = contents[0]
         elif kind == "answer":
             answer, self.counters = contents
             self._answers.append(answer)
         elif kind == "failed":
-            self._last_word = self._last_word or contents[0]
+            self._last_word = contents[0]
             raise EngineError(self._last_word)
         else:
             results, self.counters = contents
@@ -169,12 +167,19 @@ def start_worker(connection: socket.socket, variables: Mapping[str, str]) -> sub
         return start_process(worker.__name__, str(descriptor), pass_fds=[descriptor], env={**os.environ, **variables})
 
 
-def _end(process: psutil.Process) -> None:
-    """It is not our child, and in a container nobody may ever reap it."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process.kill()
-        while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-            time.sleep(0.01)
+def _end_with_descendants(pid: int) -> None:
+    import psutil  # the command line does without its 20 ms
+
+    child = psutil.Process(pid)
+    family = [child, *child.children(recursive=True)]  # parents first, or they would report the deaths
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    for process in family[1:]:
+        # They are not our children, and in a container nobody may ever reap them.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                time.sleep(0.01)
 
 
 def cause_of_death(code: int) -> str:

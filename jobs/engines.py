@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-import psutil
-
 from batchgen.engine.request import EngineOptions
 from batchgen.jobs import worker
 from batchgen.jobs.dispatcher import EnginePool
@@ -55,6 +53,8 @@ def _local_engines(
 
 
 def _sharing_cores(count: int) -> list[dict[str, str]]:
+    import psutil
+
     threads = max((psutil.cpu_count(logical=False) or 1) // count, 1)
     return [{"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}] * count
 

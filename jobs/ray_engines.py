@@ -9,6 +9,7 @@ import logging
 import queue
 import select
 import socket
+import time
 from typing import Any
 
 from batchgen.engine.request import EngineError, EngineOptions
@@ -19,6 +20,7 @@ from batchgen.jobs.worker import StartEngine
 
 _EXCHANGE_SECONDS = 0.05  # how long a command may wait while the engine reports nothing
 _CONNECT_SECONDS = 10
+_RELEASE_SECONDS = 5  # the actors of a job that has just ended hold their GPUs a little longer
 
 
 def ray_engines(
@@ -30,8 +32,14 @@ def ray_engines(
     _connect(address)
     resource = "CPU" if options.device == "cpu" else "GPU"
     by_node = [int(node["Resources"].get(resource, 0)) // ranks for node in ray.nodes() if node["Alive"]]
-    room = min(sum(by_node), int(ray.available_resources().get(resource, 0)) // ranks)
-    count = count or max(min(room, sum(map(bool, by_node))) if resource == "CPU" else room, 1)
+    wanted = count or sum(map(bool, by_node) if resource == "CPU" else by_node)
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while True:
+        room = min(sum(by_node), int(ray.available_resources().get(resource, 0)) // ranks)
+        if room >= min(wanted, sum(by_node)) or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    count = count or max(min(wanted, room), 1)
     if count > room:  # Ray would wait for them in silence
         raise EngineError(
             f"the Ray cluster has free {resource}s for {room} engines of {ranks} each, and the job needs {count}"
@@ -87,7 +95,7 @@ class _RayEngine(EngineProcess):
     def _launch(self, connection: socket.socket) -> None:
         channel = Channel(connection)
         in_background(lambda: self._listen(channel))
-        in_background(lambda: self._relay(channel)).add_done_callback(lambda _: connection.shutdown(socket.SHUT_WR))
+        in_background(lambda: self._relay(channel))
 
     def _listen(self, channel: Channel) -> None:
         with contextlib.suppress(EOFError):
@@ -104,8 +112,10 @@ class _RayEngine(EngineProcess):
                 reports, cause = ray.get(self._actor.exchange.remote(commands))
                 for report in reports:
                     channel.send_pickled(report)
-        except ray.exceptions.RayError as error:
-            cause = f"Ray lost the engine's actor: {str(error).strip().splitlines()[-1]}"
-        finally:
-            ray.kill(self._actor)  # which gives its GPUs back to the cluster
-        channel.send(("failed", cause))
+        except Exception as error:  # whatever it is, the dispatcher must not wait for this engine
+            detail = (str(error).strip() or repr(error)).splitlines()[-1].partition(". ")[0]
+            cause = f"Ray lost the engine's actor: {detail}"
+        with contextlib.suppress(OSError):  # the dispatcher may have heard the worker's own last word, and hung up
+            channel.send(("failed", cause))
+            self._theirs.shutdown(socket.SHUT_WR)  # as a worker's death would, this keeps the other end readable
+        ray.kill(self._actor)  # which gives its GPUs back to the cluster

@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from batchgen.jobs import engines as jobs_engines
 from batchgen.jobs import feeder, worker
 from batchgen.pipeline import order
 from tests import standin
+from tests.jobs.launch import SLOW, Job, ended
 from tests.jobs.workers import engines
 
 CPU = "--device", "cpu"
@@ -115,6 +117,16 @@ def test_mistakes_are_refused(run_job, rows, monkeypatch, options, message):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     outcome = run_job(rows, *options)
     assert outcome.code == 2 and message in outcome.text and not outcome.output.exists()
+
+
+def test_a_signal_ends_every_engine_and_the_job_resumes(tmp_path):
+    job = Job(tmp_path)
+    with job.started(*CPU, "--gpus", 2, **SLOW) as process:
+        job.wait_for_a_part()
+        process.send_signal(signal.SIGTERM)
+        ended(process, 75)
+    assert 0 < len(job.results()) < job.size
+    job.resume()
 
 
 def test_an_engine_object_leaves_no_process(shape_model, monkeypatch):
