@@ -2,9 +2,9 @@
 
 import json
 from functools import lru_cache
-from typing import Any
 
 from batchgen.pipeline.errors import RowError
+from batchgen.pipeline.schemas import Schema, close_objects
 
 MAX_CHARACTERS = 200_000  # of a regex, or of a schema as compact JSON
 
@@ -15,7 +15,7 @@ _JSON_OPTIONS = {
 }
 
 
-def checked_schema(schema: dict[str, Any]) -> str:
+def checked_schema(schema: Schema) -> str:
     """The schema as text, in which the order of the properties is that of the output."""
     try:
         text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
@@ -29,15 +29,17 @@ def checked_regex(regex: str) -> str:
 
 
 def schema_grammar(schema: str, after_thinking: bool = False) -> str:
-    body = json.loads(schema, object_hook=_refuse_inexact) | {"x-guidance": _JSON_OPTIONS}
-    gap = r"/\n{1,2}/? " if after_thinking else ""
-    return f"start: {gap}answer\nanswer: %json {json.dumps(body)}"
+    return _grammar(close_objects(json.loads(schema)), gap=r"/\n{1,2}/? " if after_thinking else "")
 
 
 def regex_grammar(regex: str) -> str:
     from llguidance import LLMatcher  # a job without constraints saves the time
 
     return LLMatcher.grammar_from_regex(regex)
+
+
+def _grammar(schema: Schema, gap: str = "") -> str:
+    return f"start: {gap}answer\nanswer: %json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
 
 
 def _checked(name: str, text: str) -> str:
@@ -53,7 +55,8 @@ def _fault(name: str, text: str) -> str | None:
     from llguidance import LLMatcher
 
     try:
-        grammar = regex_grammar(text) if name == "regex" else schema_grammar(text)
+        # A schema is judged as it was written: closing its objects could hide that the branches of a oneOf overlap.
+        grammar = regex_grammar(text) if name == "regex" else _grammar(json.loads(text, object_hook=_refuse_inexact))
     except (RowError, RecursionError) as error:
         return str(error)
     _, messages = LLMatcher.validate_grammar_with_warnings(grammar)
@@ -68,7 +71,7 @@ def _in_short(message: str) -> str:
     return cause.partition(" Enable '")[0].rstrip(".")[:300]
 
 
-def _refuse_inexact(part: dict[str, Any]) -> dict[str, Any]:
+def _refuse_inexact(part: Schema) -> Schema:
     """llguidance takes these keywords, but lets through outputs that a validator rejects."""
     step, count = part.get("multipleOf"), part.get("minProperties")
     if isinstance(step, float) and not (step * 1024).is_integer():

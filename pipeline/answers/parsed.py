@@ -1,12 +1,14 @@
 """A JSON schema as an Arrow type, and outputs that follow it as values of that type."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from batchgen.pipeline.input.types import JSON_TEXT, values_type
+from batchgen.pipeline.schemas import close_objects, referenced
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _MAX_DEPTH = 24  # Parquet readers refuse a schema that is much deeper
@@ -15,7 +17,7 @@ _MAX_PARTS = 10_000  # references can make a short schema stand for a vast one
 
 class Parsed:
     def __init__(self, schema: str) -> None:
-        self._root, self._parts = json.loads(schema), 0
+        self._root, self._parts = close_objects(json.loads(schema)), 0
         self._kind = self._kind_of(self._root, ("#",), 0)
         self.type = _stored(self._kind)
 
@@ -40,7 +42,7 @@ class Parsed:
             names = {schema["type"]} if isinstance(schema["type"], str) else set(schema["type"])
             return self._named(names - {"null"}, schema, within, depth + 1)
         if (reference := schema.get("$ref")) and reference not in within:
-            return self._kind_of(self._target(reference), (*within, reference), depth)
+            return self._kind_of(referenced(self._root, reference), (*within, reference), depth)
         branches = schema.get("anyOf") or schema.get("oneOf") or []
         branches = schema["allOf"] if len(schema.get("allOf", [])) == 1 else branches
         kinds = {self._kind_of(branch, within, depth) for branch in branches if branch != {"type": "null"}}
@@ -56,14 +58,6 @@ class Parsed:
             return pa.struct({name: self._kind_of(part, within, depth) for name, part in schema["properties"].items()})
         names = names - {"integer"} if "number" in names else names
         return _SCALARS.get(names.pop(), JSON_TEXT) if len(names) == 1 else JSON_TEXT
-
-    def _target(self, reference: str) -> Any:
-        if not reference.startswith("#/"):
-            return None
-        target = self._root
-        for step in reference[2:].split("/"):
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target
 
 
 def _stored(kind: pa.DataType) -> pa.DataType:
@@ -84,6 +78,8 @@ def _typed(value: Any, kind: pa.DataType) -> Any:
     if isinstance(kind, pa.ListType):
         return [_typed(item, kind.value_type) for item in value]
     if pa.types.is_floating(kind):
+        if math.isinf(value):  # as JSON's 1e999 is read
+            raise OverflowError
         return float(value)
     if pa.types.is_integer(kind) and not -(2**63) <= value < 2**63:
         raise OverflowError

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchgen.pipeline.answers.parsed import Parsed
-from batchgen.pipeline.grammars import schema_grammar
+from batchgen.pipeline.grammars import checked_schema, schema_grammar
 
 Short = Annotated[str, Field(max_length=6)]
 Digit = Annotated[int, Field(ge=0, le=9)]
@@ -97,12 +97,60 @@ def test_recursive_and_open_parts_are_json_text():
     assert others == [None, None]
 
 
-def test_an_extra_key_cannot_overwrite_a_property(tiny):
+def lists(*names, **more):
+    return {"type": "object", "properties": {name: {"type": "integer"} for name in names}, **more}
+
+
+A, B, AB, AZ, ABZ = (dict.fromkeys(keys, 1) for keys in ("a", "b", "ab", "az", "abz"))
+BASE, TO_BASE = {"$defs": {"base": lists("a")}}, {"$ref": "#/$defs/base"}
+
+
+@pytest.fixture(scope="module")
+def allows(tiny):
     vocabulary = LLTokenizer(str(tiny.folder / "tokenizer.json"), None, 2)
-    grammar = schema_grammar('{"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}')
+
+    def check(schema, text):
+        matcher = LLMatcher(vocabulary, schema_grammar(checked_schema(schema)), log_level=0)
+        return matcher.consume_tokens(tiny.ids(text)) and matcher.is_accepting()
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "forbidden"),
+    [
+        (lists("a"), [A, {}], [AZ]),
+        (lists(), [AZ], []),
+        (lists("a", additionalProperties=True), [AZ], []),
+        (lists("a", patternProperties={"^z": {}}), [AZ], []),
+        (lists("a", required=["b"]), [AB], [ABZ]),
+        (BASE | {"items": {"anyOf": [TO_BASE, lists("b")]}}, [[A, B]], [[AB], [AZ]]),
+        (BASE | {"allOf": [TO_BASE]}, [A], [AZ]),
+        (BASE | {"allOf": [TO_BASE, lists("b", required=["b"])]}, [AB], [ABZ]),
+        (BASE | TO_BASE | lists("b"), [AB], [ABZ]),
+        (BASE | {"prefixItems": [TO_BASE, {"allOf": [TO_BASE, lists("b")]}]}, [[A, AB]], [[A, ABZ]]),
+        ({"allOf": [{"properties": {"x": lists("a")}}, {"properties": {"x": lists("b")}}]}, [{"x": AB}], []),
+        (lists("a", "b", anyOf=[{"required": ["a"]}, {"required": ["b"]}]), [A, B, AB], [AZ]),
+        ({"properties": {"a": {"$ref": "#"}}}, [{"a": A}], [{"a": AZ}]),
+        ({"const": {"properties": {"a": 1}}}, [{"properties": A}], []),
+    ],
+)
+def test_an_object_gets_only_the_keys_that_it_lists(allows, schema, allowed, forbidden):
+    for value in allowed + forbidden:
+        jsonschema.validate(value, schema)
+        assert allows(schema, json.dumps(value)) == (value in allowed), value
+
+
+def test_an_extra_key_cannot_overwrite_a_property(allows):
     texts = ['{"a": 1, "b": "é\\n\\"\\\\"}', '{"a": 1, "a": "x"}', r'{"a": 1, "\u0061": "x"}']
-    accepted = [LLMatcher(vocabulary, grammar, log_level=0).consume_tokens(tiny.ids(text)) for text in texts]
-    assert accepted == [True, False, False]
+    schema = lists("a", required=["a"], additionalProperties=True)
+    assert [allows(schema, text) for text in texts] == [True, False, False]
+
+
+def test_parsed_has_the_keys_of_every_part_and_no_infinity():
+    schema = BASE | {"type": "object", "allOf": [TO_BASE], "properties": {"b": {"type": "number"}}}
+    values = Parsed(json.dumps(schema)).array(['{"a": 1, "b": 2}', '{"b": 1e999}'])
+    assert values.to_pylist() == [{"a": "1", "b": 2.0}, None]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +158,7 @@ def test_an_extra_key_cannot_overwrite_a_property(tiny):
     [
         (["--json-schema", '{"not": {"type": "string"}, "x-guidance": {"lenient": true}}'], '["not"]'),
         (["--json-schema", '{"oneOf": [{"type": "integer"}, {"type": "number"}]}'], "oneOf"),
+        (["--json-schema", json.dumps({"oneOf": [lists(key, required=[key]) for key in "ab"]})], "oneOf"),
         (["--json-schema", '{"type": "number", "multipleOf": 0.1}'], "multipleOf 0.1"),
         (["--json-schema", '{"$ref": "#/$defs/gone"}'], "/$defs/gone"),
         (["--json-schema", "{type: string}"], "not valid JSON"),
