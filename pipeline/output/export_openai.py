@@ -39,8 +39,7 @@ def export_openai(output: str, file: str, moved_inputs: Sequence[str] = ()) -> E
 class _Lines:
     def __init__(self, committed: Committed) -> None:
         manifest = committed.manifest
-        self._settings, model = manifest.settings, manifest.settings["model"]
-        self._model = model if isinstance(model, str) else "local"  # a folder is recorded by its contents, unnamed
+        self._settings = manifest.settings
         self._created = int(datetime.fromisoformat(manifest.facts["date"]).timestamp())
         self._job = f"{manifest.facts['date']} {manifest.settings}"
         self.count = 0
@@ -64,8 +63,13 @@ class _Lines:
         n = 1 if line.url == EMBEDDINGS else self._samples(line, record)
         if len(results) < n * len(line.prompts):
             return None
-        as_base64 = from_json(record["body"]).get("encoding_format") == "base64"
-        return response_body(Answered(line.url, name, self._model, self._created, n, as_base64), results)
+        body = from_json(record["body"])
+        as_base64 = body.get("encoding_format") == "base64"
+        return response_body(Answered(line.url, name, self._model(body), self._created, n, as_base64), results)
+
+    def _model(self, body: dict[str, Any]) -> str:
+        """A folder is recorded by its contents and has no name, so the request's own serves."""
+        return next(name for name in (self._settings["model"], body.get("model"), "local") if isinstance(name, str))
 
     def _samples(self, line: BatchLine, record: dict[str, Any]) -> int:
         """The `n` that the run used."""

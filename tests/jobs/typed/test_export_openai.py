@@ -56,6 +56,7 @@ def test_each_kind_of_request_gets_its_kind_of_body(real, tiny, exported):
     body = {name: body for name, (_, body) in lines.items()}
 
     chat, prompt = validated(ChatCompletion, body["chat"]), tiny.chat(ASK)
+    assert chat.model == "theirs"
     output = tiny.generate(prompt, max_new_tokens=4)
     choices = [(choice.index, choice.message.content, choice.finish_reason) for choice in chat.choices]
     assert choices == [(index, tiny.tokenizer.decode(output), "length") for index in range(2)]
