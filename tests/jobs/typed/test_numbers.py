@@ -1,21 +1,19 @@
 """Penalties, logprobs, choices, scores and embeddings through the command line, against transformers in fp32."""
 
-import contextlib
 import json
-import os
 import shutil
-import subprocess
-import sys
-import time
+import weakref
 
 import numpy as np
-import psutil
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose
 
-from tests import standin
-from tests.engine.tiny import save_tiny_model
+from batchgen.engine.model.decoder import Decoder
+from batchgen.engine.request import Sampling
+from batchgen.engine.runner import sampler
+from tests.engine.drive import results_of
+from tests.engine.tiny import save_tiny_model, start
 from tests.jobs.typed.reference import ids_of
 
 PROMPT = "Name a colour, a colour, a colour."
@@ -109,20 +107,25 @@ def test_scores_that_share_a_prefix_equal_those_alone(real, command_line, tiny):
     assert again.code == 2 and 'command was "score" and is now "embed"' in again.text
 
 
-@pytest.mark.skipif(not os.environ.get("SLOW_TESTS"), reason="takes 40 s; set SLOW_TESTS=1")
-def test_a_long_score_over_a_large_vocabulary_takes_bounded_memory(write_input, tmp_path):
-    sizes = {"vocab_size": 150_000, "max_position_embeddings": 8192, "hidden_size": 16, "num_hidden_layers": 1}
-    save_tiny_model(tmp_path / "model", **sizes, num_attention_heads=1, num_key_value_heads=1)
-    file = write_input("in.jsonl", [{"prompt_token_ids": [5], "continuation": list(range(8000))}])
-    command = sys.executable, "-m", "batchgen", "score", file, "--model", "model", "--device", "cpu", "--kv-tokens=9000"
-    with subprocess.Popen(command, cwd=tmp_path, env=standin.environment()) as process:
-        job, peak = psutil.Process(process.pid), 0
-        while process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max([peak, *(child.memory_info().rss for child in job.children())])
-            time.sleep(0.02)
-    assert len(pq.read_table(tmp_path / "in.out")["token_logprobs"][0]) == 8000
-    assert 0 < peak < 8000 * 150_000 * 4 / 2  # half of all the logits
+def test_a_long_score_holds_a_bounded_number_of_logits(tmp_path, monkeypatch):
+    """A small vocabulary keeps it quick, and a small bound makes even a CPU's steps too large to take whole."""
+    vocabulary, bound = 300, 256 * 300
+    sizes = {"vocab_size": vocabulary, "max_position_embeddings": 8192, "hidden_size": 16, "num_hidden_layers": 1}
+    save_tiny_model(tmp_path, **sizes, num_attention_heads=1, num_key_value_heads=1)
+    alive, held, compute = weakref.WeakSet(), [], Decoder.logits
+
+    def watched(*arguments):
+        logits = compute(*arguments)
+        alive.add(logits.untyped_storage())
+        held.append(sum(storage.nbytes() for storage in alive) // logits.element_size())
+        return logits
+
+    monkeypatch.setattr(sampler, "LOGITS_AT_ONCE", bound)
+    monkeypatch.setattr(Decoder, "logits", watched)
+    scoring = Sampling(1, logprobs=1, forced=(tuple(token % vocabulary for token in range(8000)),))
+    (result,) = results_of(start(tmp_path, kv_tokens=9000), [[5]], scoring).values()
+    assert len(result.logprobs.chosen) == 8000
+    assert max(held) == bound
 
 
 def save_pooling(tiny, folder, pooling, modules=("Pooling", "Normalize"), **files):
