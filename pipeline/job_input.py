@@ -15,7 +15,6 @@ from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.input.files import InputFile
 from batchgen.pipeline.input.reading import read_blocks
 from batchgen.pipeline.input.survey import Survey, count_rows, merge_surveys, sample_files, survey_file
-from batchgen.pipeline.input.types import can_hold
 from batchgen.pipeline.order import Arrival
 from batchgen.pipeline.rows import Done, RowMaker, RowOptions
 from batchgen.pipeline.settings import SETTING_NAMES
@@ -54,7 +53,7 @@ class Census:
                 if (
                     name in options.carried
                     and kind != pa.null()
-                    and not (name in types and can_hold(types[name], kind))
+                    and not (name in types and survey.fits(name, types[name]))
                 ):
                     before = f"as {types[name]}" if name in types else "not at all"
                     raise UsageError(

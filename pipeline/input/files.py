@@ -39,6 +39,8 @@ def find_inputs(arguments: Sequence[str], output: str | None = None) -> Inputs:
     by_source: dict[str, str] = {}
     by_name: dict[str, str] = {}
     for argument in arguments:
+        if not argument:  # as from an unset shell variable
+            raise UsageError("An INPUT is an empty string. For the current folder, write a dot.")
         location = locate(argument)
         with reading(location):
             listed = list(_list(location, inputs.ignored))

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.input.block import Block, among
 from batchgen.pipeline.input.files import InputFile
+from batchgen.pipeline.input.types import is_beyond_floats
 
 
 def is_parquet(file: InputFile, raw: IO[bytes]) -> bool:
@@ -40,6 +41,14 @@ def read_parquet(
         rows = sum(map(len, group))
         arrays = {name: pa.concat_arrays([batch[name] for batch in group]) for name in wanted}
         yield Block(file, rows, arrays, names, file_bytes=file.size * rows / parquet.metadata.num_rows)
+
+
+def has_long_integers(parquet: pq.ParquetFile, name: str) -> bool:
+    """Whether floats would round a column of int64, as far as the footer tells."""
+    footer = parquet.metadata
+    column = next(index for index in range(footer.num_columns) if footer.schema.column(index).path == name)
+    groups = (footer.row_group(group).column(column).statistics for group in range(footer.num_row_groups))
+    return any(not each or (each.has_min_max and is_beyond_floats([each.min, each.max])) for each in groups)
 
 
 def _batches(parquet: pq.ParquetFile, columns: list[str], span: range) -> Iterator[pa.RecordBatch]:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchgen.pipeline.input.block import among
+from batchgen.pipeline.input.block import among, plain_name
 from batchgen.pipeline.input.files import InputFile, reading
 from batchgen.pipeline.input.jsonl import Chunk, count_records, parse_chunk, read_chunks
-from batchgen.pipeline.input.parquet import is_parquet, open_parquet
+from batchgen.pipeline.input.parquet import has_long_integers, is_parquet, open_parquet
 from batchgen.pipeline.input.reading import BLOCK_BYTES, map_ahead
 from batchgen.pipeline.input.stream import check_unchanged, open_file
-from batchgen.pipeline.input.types import arrow_type, column_type, merge_types
+from batchgen.pipeline.input.types import JSON_TEXT, arrow_type, can_hold, column_type, is_beyond_floats, merge_types
 
 SAMPLE_BYTES = 16 << 20
 _LEAST_SAMPLE_BYTES = 64 << 10  # of each file
@@ -25,8 +25,13 @@ _LEAST_SAMPLE_BYTES = 64 << 10  # of each file
 class Survey:
     rows: int
     types: dict[str, pa.DataType]  # for `types.to_array`, by column, in the order first seen
+    long_integers: frozenset[str] = frozenset()  # the plain names of columns that floats would round
     is_jsonl: bool = False
     is_whole: bool = True  # or else it is of the file's start
+
+    def fits(self, name: str, kind: pa.DataType) -> bool:
+        """Whether a column of that type would keep the values of this one."""
+        return can_hold(kind, self.types[name]) and not _rounds(kind, name, self.long_integers)
 
 
 def survey_file(file: InputFile, columns: Sequence[str] | None = None, stored_bytes: float = math.inf) -> Survey:
@@ -38,7 +43,9 @@ def survey_file(file: InputFile, columns: Sequence[str] | None = None, stored_by
         if is_parquet(file, raw):
             parquet = open_parquet(file, raw)
             types = {field.name: arrow_type(field.type) for field in parquet.schema_arrow}
-            return Survey(parquet.metadata.num_rows, _select(types, columns))
+            integers = (name for name in among(list(types), columns) if types[name] == pa.int64())
+            long = frozenset(plain_name(name) for name in integers if has_long_integers(parquet, name))
+            return Survey(parquet.metadata.num_rows, _select(types, columns), long)
         chunks = read_chunks(file, raw, itertools.repeat(int(min(BLOCK_BYTES, stored_bytes))))
         head = chunks if stored_bytes >= file.size else _head(chunks, stored_bytes)
         survey = merge_surveys(map_ahead(lambda chunk: _survey_chunk(chunk, columns), head))
@@ -67,21 +74,28 @@ def _head(chunks: Iterator[Chunk], stored_bytes: float) -> Iterator[Chunk]:
 
 
 def merge_surveys(surveys: Iterable[Survey]) -> Survey:
-    rows = 0
+    rows, long = 0, frozenset[str]()
     types: dict[str, pa.DataType] = {}
     for survey in surveys:
         rows += survey.rows
+        long |= survey.long_integers
         for name, kind in survey.types.items():
             types[name] = merge_types([types.get(name, kind), kind])
-    return Survey(rows, types)
+    return Survey(rows, {name: JSON_TEXT if _rounds(kind, name, long) else kind for name, kind in types.items()}, long)
+
+
+def _rounds(kind: pa.DataType, name: str, long_integers: frozenset[str]) -> bool:
+    return pa.types.is_floating(kind) and plain_name(name) in long_integers
 
 
 def _survey_chunk(chunk: Chunk, columns: Sequence[str] | None) -> Survey:
     if columns is not None and not (columns and _may_mention(chunk, columns)):
         return Survey(count_records(chunk), {})
     block = parse_chunk(chunk, columns)
-    wanted = among(block.names, columns)
-    return Survey(block.size, _select({name: column_type(block.columns[name]) for name in wanted}, columns))
+    types = {name: column_type(block.columns[name]) for name in among(block.names, columns)}
+    integers = (name for name, kind in types.items() if kind == pa.int64())
+    long = frozenset(plain_name(name) for name in integers if is_beyond_floats(block.columns[name]))
+    return Survey(block.size, _select(types, columns), long)
 
 
 def _may_mention(chunk: Chunk, columns: Sequence[str]) -> bool:

@@ -6,10 +6,12 @@ from functools import reduce
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchgen.pipeline.input.block import Column
 
 JSON_TEXT = pa.json_()  # for values whose type varies; it is stored as a plain string
+_EXACT_IN_FLOATS = 1 << 53  # integers from here on may be rounded
 _MAX_FIELDS = 256  # an object with more keys is a dictionary, and no record
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
@@ -43,9 +45,14 @@ def values_type(values: list[Any]) -> pa.DataType:
         return _struct_of({key: values_type([value.get(key) for value in objects]) for key in keys})
     if int in classes:
         whole = values if classes == {int} and None not in values else [v for v in values if type(v) is int]
-        if max(max(whole), -min(whole) - 1) >= (1 << 63 if classes == {int} else 1 << 53):
+        if max(max(whole), -min(whole) - 1) >= (1 << 63 if classes == {int} else _EXACT_IN_FLOATS):
             return JSON_TEXT
     return merge_types(_SCALARS.get(kind, JSON_TEXT) for kind in classes)
+
+
+def is_beyond_floats(numbers: Column) -> bool:
+    ends = pc.min_max(numbers).as_py().values()
+    return any(abs(end or 0) >= _EXACT_IN_FLOATS for end in ends)
 
 
 def merge_types(kinds: Iterable[pa.DataType]) -> pa.DataType:

@@ -66,7 +66,8 @@ class Overflow:
         return misfits
 
     def _fits(self, name: str, values: list[Any]) -> bool:
-        kind = values_type(values)
+        # Beside a float, an integer that would be rounded has no common type.
+        kind = values_type([*values, 0.0] if self._types.get(name) == pa.float64() else values)
         return kind == pa.null() or (name in self._types and can_hold(self._types[name], kind))
 
     def _tell(self, name: str, place: str) -> None:

@@ -108,3 +108,22 @@ def test_a_six_megabyte_result_survives_a_resume(run_job, write_input):
     path = write_input("in.jsonl", records(text=texts))
     run_job(path, "--keep", "text", "--limit", 1)
     assert run_job(path, "--keep", "text").column("text") == texts
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_long_ids_are_not_rounded_by_a_file_of_floats(run_job, write_input, suffix):
+    def add(name, ids):
+        records = [{"prompt_token_ids": [1], "id": each} for each in ids]
+        return write_input(f"data/{name}.{suffix}", records if suffix == "jsonl" else pa.Table.from_pylist(records))
+
+    add("a", [0.5])
+    add("b", [1, None])
+    assert run_job("data").column("id") == [0.5, 1.0, None]
+    add("c", [2**60 + 1])
+    assert run_job("data").code == 2
+    assert run_job("data", "--overwrite").column("id") == ["0.5", "1", None, str(2**60 + 1)]
+
+
+def test_an_empty_argument_is_not_the_current_folder(run_job, write_input):
+    write_input("in.jsonl", [{"prompt_token_ids": [1]}])
+    assert run_job("").code == 2

@@ -74,3 +74,8 @@ def test_a_copied_file_is_checksummed_only_once(run_job, write_input, monkeypatc
     run_job(path, "--limit", 2)
     monkeypatch.setattr(identity, "_checksum", None)
     assert len(run_job(path).rows) == 300
+
+
+def test_a_long_id_beyond_the_sample_is_not_rounded(run_job, write_input):
+    outcome = run_job(write_input("in.jsonl", [ROWS[0] | {"id": 0.5}, *ROWS, ROWS[0] | {"id": 2**60 + 1}]))
+    assert outcome.column("_overflow") == [*[None] * 301, f'{{"id": {2**60 + 1}}}']
