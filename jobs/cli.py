@@ -148,7 +148,8 @@ def exit_code(arguments: Sequence[str], start_engine: "StartEngine | None" = Non
 
 
 def main(start_engine: "StartEngine | None" = None) -> NoReturn:
-    sys.meta_path.insert(0, _NoPandas())
+    if sys.argv[1:2] != [train_draft.name]:  # it imports transformers, which takes the refusal for a failure
+        sys.meta_path.insert(0, _NoPandas())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes more than some locales can show
     # Until now the process has only computed, so its CPU time says when it began.

@@ -1,7 +1,5 @@
 """The `train-draft` command. It imports late, so that `--help` answers quickly."""
 
-import sys
-
 import click
 
 
@@ -22,10 +20,6 @@ def train_draft(
     """Fit an EAGLE-3 head to the prompts and results in OUT, for `run --draft DRAFT`."""
     if not 0 < minutes < float("inf"):
         raise click.BadParameter("it must be a number above 0", param_hint="--minutes")
-    from batchgen.jobs.cli import _NoPandas
-
-    # transformers looks for pandas as it is imported, and takes the command line's refusal for a failure.
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _NoPandas)]
     from batchgen.jobs.draft_training import train_on_run
     from batchgen.jobs.past_run import PastRun
 
