@@ -15,7 +15,7 @@ from batchgen.jobs.options import Options
 from batchgen.jobs.plan import Plan, make_plan
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.input.reading import read_blocks
-from batchgen.pipeline.output.export import _find_files
+from batchgen.pipeline.output.export import find_run_inputs
 from batchgen.pipeline.output.manifest import read_existing_manifest
 from batchgen.pipeline.output.parts import Totals, list_parts, read_footer, read_part, read_schema
 from batchgen.pipeline.output.schema import KEY
@@ -53,7 +53,7 @@ class PastRun:
         if self._totals.results == self._totals.errors:
             raise BatchgenError(f"{self._store.name} has no results to learn from yet.")
         self.plan = self._plan(model)
-        self._files = _find_files(list(self._manifest.inputs.values()), moved_inputs, output)
+        self._files = find_run_inputs(list(self._manifest.inputs.values()), moved_inputs, output)
 
     def texts(self, max_tokens: int) -> Iterator[tuple[Tokens, int]]:
         """Each result's prompt and output as one, and the prompt's length. Of a larger run, a random share."""

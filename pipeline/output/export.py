@@ -57,7 +57,7 @@ class Committed:
             raise BatchgenError(f"{self.name} has no results yet.")
         records = list(self.manifest.inputs.values())
         finished = Finished(self._store, self._parts, retry_errors=False)
-        self.files = _find_files([r for r in records if finished.has_any(r.source)], moved_inputs, output)
+        self.files = find_run_inputs([r for r in records if finished.has_any(r.source)], moved_inputs, output)
         _check_target(target, locate(output), self.files)
         self.generated = generated_fields(read_schema(self._store, self._parts[0]))
         self.totals = finished.totals()
@@ -87,7 +87,8 @@ def _holds_json(kind: pa.DataType) -> bool:
     return stored_type(kind) != kind and kind != pa.null()
 
 
-def _find_files(records: list[InputRecord], moved_inputs: Sequence[str], output: str) -> list[InputFile]:
+def find_run_inputs(records: list[InputRecord], moved_inputs: Sequence[str], output: str) -> list[InputFile]:
+    """The files that a run read, where it found them or among `moved_inputs`. One that has changed is refused."""
     moved = {file.source: file for file in find_inputs(moved_inputs, output).files}
     hint = "Say where the run's input is with --input."
     try:
