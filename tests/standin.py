@@ -87,7 +87,7 @@ class StandIn:
     def reset(self):
         self.counters = Counters()
         self._waiting = deque()
-        self._stopped = set()
+        self._watched = {}  # for each running sample that has reported, whether it was told to stop
         self._ended = 0
 
     @property
@@ -109,7 +109,8 @@ class StandIn:
         pass
 
     def stop(self, request_id, sample):
-        self._stopped.add((request_id, sample))
+        if (request_id, sample) in self._watched:  # it may have ended since its last report
+            self._watched[request_id, sample] = True
 
     def step(self):
         if 0 < self._knob("FAULT_AFTER") <= self._ended:
@@ -138,9 +139,10 @@ class StandIn:
             tokens, finish = [], Finish.ERROR
         elif sampling.watched and shown + 3 < len(tokens):  # three tokens a step, like accepted drafts
             tokens, finish = tokens[: shown + 3], Finish.STOP
-            if (number, sample) not in self._stopped:
+            if not self._watched.setdefault((number, sample), False):
                 self._waiting.append((number, prompt, seed, sampling, sample, len(tokens)))
                 return number, sample, Finish.RUNNING, tokens
+        self._watched.pop((number, sample), None)
         self._ended += 1
         self.counters.output_tokens += len(tokens)
         return number, sample, finish, tokens
