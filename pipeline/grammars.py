@@ -13,6 +13,7 @@ _JSON_OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,24}",  # at most once between two parts, so it cannot run on
     "json_allowed_escapes": 'nrbtf\\"',  # with \u, "\u0061" could be an extra key that overwrites "a"
 }
+_SHAPING = frozenset(("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "properties", "items", "prefixItems"))
 
 
 def checked_schema(schema: Schema) -> str:
@@ -21,7 +22,11 @@ def checked_schema(schema: Schema) -> str:
         text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise RowError(f"`json_schema` is not JSON: {error}") from None
-    return _checked("json_schema", text)
+    text = _checked("json_schema", text)
+    if schema and _SHAPING.isdisjoint(schema):  # such as an example of an answer, whose keys would all be passed over
+        advice = "give only what is under `schema`" if "schema" in schema else 'start it as in {"type": "object", ...}'
+        raise RowError(f"`json_schema` has no `type` or the like, so it would allow any JSON; {advice}")
+    return text
 
 
 def checked_regex(regex: str) -> str:
@@ -78,4 +83,7 @@ def _refuse_inexact(part: Schema) -> Schema:
         raise RowError(f"multipleOf {step} has no exact float; use a whole number, or a fraction such as 0.5")
     if isinstance(count, int) and count > 1:
         raise RowError("minProperties over 1 could be met by repeating a key; name the keys in `required`")
+    values = [part.get("const"), *(part["enum"] if isinstance(part.get("enum"), list) else ())]
+    if large := next((value for value in values if isinstance(value, int) and abs(value) > 2**53), None):
+        raise RowError(f"{large} in an enum or a const would be rounded to a float; write it as a string")
     return part
