@@ -99,7 +99,7 @@ class PromptReader:
             raise RowError(f"the row has both `{given[0]}` and `{given[1]}`; drop one, or pick with --prompt-column")
         name, cell = given[0], cells[given[0]]
         kind = _kind(name, cell) if self._options.column else name
-        return Prompt(name, kind, cell, from_json(tools) if kind == "messages" else None)
+        return Prompt(name, kind, cell, None if tools is None else _tools(kind, from_json(tools)))
 
     def _all_ids(self, column: pa.Array) -> list[Any] | None:
         """A column of valid token ids, without making a Python object of any."""
@@ -130,6 +130,14 @@ def checked_text(name: str, cell: Any) -> str:
         what = "a list of numbers" if isinstance(cell, Ids) else show(cell)
         raise RowError(f"`{name}` is empty" if cell == "" else f"`{name}` must be text, not {what}")
     return cell
+
+
+def _tools(kind: str, cell: Any) -> Any:
+    """Beside a `prompt`, a column of that name may be mere data, so only definitions of functions count."""
+    match kind, cell:
+        case ("messages", _) | ("prompt", [{"function": dict()} | {"name": str(), "parameters": dict()}, *_]):
+            return cell
+    return None
 
 
 def _kind(name: str, cell: Any) -> str:

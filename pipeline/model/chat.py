@@ -13,11 +13,12 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from batchgen.pipeline.cells import as_object
+from batchgen.pipeline.cells import as_object, show
 from batchgen.pipeline.errors import BatchgenError, RowError
 from batchgen.pipeline.model.tokenizer import Tokenizer
 
 _MEDIA = frozenset(("image", "images", "image_url", "audio", "input_audio", "video", "videos", "file", "files"))
+_PROBE = "xyzzy"
 
 
 class ChatTemplate:
@@ -28,6 +29,8 @@ class ChatTemplate:
         self._variables = {**tokenizer.special_tokens, "raise_exception": _refuse, "strftime_now": now.strftime}
         named = _named_templates(tokenizer)
         self._takes_tools = template_reads(tokenizer, "tools")
+        self._takes_calls = template_reads(tokenizer, "tool_calls")
+        self._leaves_out = lru_cache(64)(self._probe)
         try:
             self._templates = {name: _compiled(source) for name, source in named.items()}
         except jinja2.TemplateError as error:
@@ -50,7 +53,7 @@ class ChatTemplate:
             raise RowError("`tools` must be a list of objects")
         if tools and not self._takes_tools:
             raise RowError("the model's chat template has no place for `tools`; drop them, or use a model that has")
-        messages = [_checked(message) for message in messages]
+        messages = [self._checked(message) for message in messages]
         if not any(message["content"] for message in messages):
             raise RowError("the messages are all empty")
         if system is not None and messages[0]["role"] != "system":
@@ -67,6 +70,37 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(f"the model's chat template refuses these messages: {error}") from None
+
+    def _checked(self, message: Any) -> dict[str, Any]:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
+            raise RowError('each message needs a `role` and a `content`, as in {"role": "user", "content": "..."}')
+        message = {key: value for key, value in message.items() if value is not None}
+        content = message.get("content", "" if message.get("tool_calls") else None)
+        if any(message[key] for key in _MEDIA.intersection(message)):
+            raise RowError("a message holds an image or other media; only text is supported")
+        if isinstance(content, list):
+            content = "\n".join(map(_text_of, content))
+        if not isinstance(content, str):
+            raise RowError(f"the `content` of a {message['role']} message must be text")
+        message["content"] = content
+        if message["role"] == "developer":  # OpenAI's newer name, which most templates would drop or print
+            message["role"] = "system"
+        if self._leaves_out(message["role"]):
+            raise RowError(f"the model's chat template would leave out a message whose role is {show(message['role'])}")
+        if calls := message.get("tool_calls"):
+            if not self._takes_calls:
+                raise RowError("the model's chat template has no place for `tool_calls`; use a model that has")
+            message["tool_calls"] = list(map(_with_object_arguments, calls)) if isinstance(calls, list) else calls
+        return message
+
+    def _probe(self, role: str) -> bool:
+        """Whether the template passes over this role in silence, as Qwen's does with `human`."""
+        turns = [{"role": role, "content": _PROBE}, {"role": "user", "content": "?"}]
+        try:
+            texts = [self._templates["default"].render(self._variables, messages=chat) for chat in (turns, turns[::-1])]
+        except Exception:  # it may object only to this made-up chat
+            return False
+        return _PROBE not in "".join(texts)
 
 
 def template_reads(tokenizer: Tokenizer, variable: str) -> bool:
@@ -87,25 +121,6 @@ def _compiled(source: str) -> jinja2.Template:
 def _named_templates(tokenizer: Tokenizer) -> dict[str, str]:
     sources = tokenizer.chat_template or {}
     return {"default": sources} if isinstance(sources, str) else sources
-
-
-def _checked(message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise RowError('each message needs a `role` and a `content`, as in {"role": "user", "content": "..."}')
-    message = {key: value for key, value in message.items() if value is not None}
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if any(message[key] for key in _MEDIA.intersection(message)):
-        raise RowError("a message holds an image or other media; only text is supported")
-    if isinstance(content, list):
-        content = "\n".join(map(_text_of, content))
-    if not isinstance(content, str):
-        raise RowError(f"the `content` of a {message['role']} message must be text")
-    message["content"] = content
-    if message["role"] == "developer":  # OpenAI's newer name, which most templates would drop or print
-        message["role"] = "system"
-    if isinstance(message.get("tool_calls"), list):
-        message["tool_calls"] = list(map(_with_object_arguments, message["tool_calls"]))
-    return message
 
 
 def _with_object_arguments(call: Any) -> Any:

@@ -1,10 +1,15 @@
 """Thoughts, and tool calls."""
 
 import json
+from datetime import datetime
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
+from batchgen.pipeline.errors import RowError
+from batchgen.pipeline.model.chat import ChatTemplate
+from batchgen.pipeline.model.tokenizer import load_tokenizer
 from tests.jobs.typed.reference import ids_of
 
 END = "<|im_end|>"
@@ -81,3 +86,23 @@ def test_tools_and_earlier_calls_reach_the_template(rows_of, thinker, chat_model
     records = [{"messages": chat('{"x": 1}'), "tools": TOOLS}]
     assert ids_of(rows_of(thinker.folder, records)[0]) == thinker.chat(chat({"x": 1}), tools=TOOLS)
     assert "no place for `tools`" in rows_of(chat_model, records)[0].error
+
+
+def test_a_prompt_takes_tools_that_are_definitions(rows_of, thinker):
+    records = [{"prompt": ASK[0]["content"], "tools": tools} for tools in (TOOLS, json.dumps(TOOLS), ["saw"], None)]
+    expected = [thinker.chat(ASK, tools=TOOLS)] * 2 + [thinker.chat(ASK)] * 2
+    assert list(map(ids_of, rows_of(thinker.folder, records))) == expected
+
+
+def test_no_message_is_left_out_in_silence(chat_model):
+    tokenizer = load_tokenizer(chat_model)
+    tokenizer.chat_template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
+    template = ChatTemplate(tokenizer, datetime.now())
+    assert template.render([*ASK, {"role": "assistant", "content": " No.", "tool_calls": []}]) == "Find it. No."
+    for message, cause in [
+        ({"role": "human", "content": "Hi"}, "role is 'human'"),
+        ({"role": "system", "content": "Hi"}, "role is 'system'"),
+        ({"role": "assistant", "tool_calls": [{"function": {"name": "find"}}]}, "no place for `tool_calls`"),
+    ]:
+        with pytest.raises(RowError, match=cause):
+            template.render([message, *ASK])
