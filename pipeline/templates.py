@@ -8,7 +8,7 @@ import jinja2.meta
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from batchgen.pipeline.cells import is_unset
+from batchgen.pipeline.cells import as_object, is_unset
 from batchgen.pipeline.errors import RowError, UsageError
 from batchgen.pipeline.model.chat import to_json
 
@@ -64,6 +64,13 @@ def _marked(value: Any, name: str) -> Any:
         return int(value)
     if is_unset(value):
         return _Missing(hint=f"`{name}` is null; fill it, or give it a default, as in {{{{ x | default('') }}}}")
+    if isinstance(value, bytes):  # some writers of Parquet do not mark text as such
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return _Missing(hint=f"`{name}` holds bytes that are not text in UTF-8")
+    if isinstance(value, list) and value and isinstance(value[0], tuple):  # a map, such as a run's `choice_probs`
+        value = as_object(value)
     if isinstance(value, dict):
         return {key: _marked(item, f"{name}.{key}") for key, item in value.items() if not is_unset(item)}
     if isinstance(value, list | tuple):

@@ -46,6 +46,13 @@ def test_nothing_missing_is_printed(rows_of, tiny, template, cell, expected):
     assert (row.error or "").startswith("--template fails") if expected is None else ids_of(row) == tiny.ids(expected)
 
 
+def test_a_map_is_an_object_and_bytes_are_text(write_input, run_job, tiny):
+    shares = pa.array([[("yes", 0.25)]] * 2, pa.map_(pa.string(), pa.float32()))
+    file = write_input("in.parquet", pa.table({"choice_probs": shares, "text": ["é".encode(), b"\xff"]}))
+    outcome = run_job(file, "--template", "{{ text }} at {{ choice_probs.yes }}.", "--dry-run", model=tiny.folder)
+    assert "é at 0.25." in outcome.text and "`text` holds bytes that are not text" in outcome.text
+
+
 def test_a_rows_own_system_message_wins(rows_of, tiny):
     own = [{"role": "system", "content": "Mine."}, {"role": "user", "content": "Hi"}]
     records = [{"messages": own}, {"messages": own[1:]}, {"prompt_token_ids": [5]}]
