@@ -68,6 +68,8 @@ def _converted(name: str, value: Any) -> Any:
         if name in _FROM_FILES:
             return _checked(name, kind, f"@{os.fspath(value)}")
         value = os.fspath(value)
+    if name == "choices" and isinstance(value, str):
+        return _checked(name, kind, value)
     if name in _LISTS:
         if isinstance(value, str):
             value = [value] if name == "stop" else [item.strip() for item in value.split(",")]

@@ -19,8 +19,11 @@ import pytest
 
 import batchgen
 from batchgen.engine.request import Sampling
+from batchgen.jobs.api.keywords import CALL_KEYWORDS, with_keywords
 from batchgen.jobs.channel import Channel
+from batchgen.jobs.options import Options
 from batchgen.pipeline.processes import STOP_SIGNALS
+from batchgen.pipeline.settings import checked
 from tests import standin
 
 
@@ -82,6 +85,12 @@ def test_the_table_equals_that_of_a_run(stand_in, chat_model, write_input):
         written_out = engine.generate(["@Ann, hello"])["output"]
         for template in ("@{{ name }}, hello", write_input("template.txt", b"@{{ name }}, hello\n")):
             assert engine.generate(pd.DataFrame({"name": ["Ann"]}), template=template)["output"] == written_out
+
+
+@pytest.mark.parametrize("given", [["a", "b"], "a, b", '["a", "b"]'])
+def test_choices_are_spelt_as_on_the_command_line(given):
+    options = with_keywords(Options(inputs=()), {"choices": given}, CALL_KEYWORDS)
+    assert checked({"choices": options.choices}) == {"choices": ("a", "b")}
 
 
 def test_only_a_seed_repeats_a_sample(engine):
