@@ -56,7 +56,7 @@ class Draw(IntEnum):
     OFFSET = 2
     TABLE = 3
     NUM_DRAFTS = 4
-    SURE = 5  # 1 if the drafts are given tokens, which are always accepted
+    SURE = 5  # 1 for a row with a guide, whose drafts are given tokens and always accepted
 
 
 class DraftRow(IntEnum):

@@ -1,7 +1,8 @@
 """llguidance's matchers for one model's vocabulary."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache, partial
 from itertools import count
 
 import numpy as np
@@ -12,6 +13,9 @@ from batchgen.engine.request import EngineError, Grammar
 from batchgen.engine.step import Ints
 
 MOST_COPIES = 64  # of one compiled matcher, for a grammar of ordinary size
+# Sets of tokens that llguidance can allow at one stroke. Its own are too coarse for the end of a string's maxLength.
+IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+SLICES = [r"[ \n\r\t]+", *(f"{IN_STRING}{{1,{most}}}" for most in (3, 5, 7, 10, 14, 30)), f"{IN_STRING}+"]
 
 
 class Grammars:
@@ -21,6 +25,7 @@ class Grammars:
         self._vocab_size = vocab_size
         self._tokenizer = lru_cache(4)(self._load_tokenizer)
         self._supply = lru_cache(64)(self._matchers)
+        self._compiler = ThreadPoolExecutor(1)
         self._masks = np.empty((0, -(-vocab_size // 32)), np.int32)
 
     def start(self, grammar: Grammar) -> LLMatcher:
@@ -36,9 +41,9 @@ class Grammars:
             fill_next_token_bitmask_par(self._executor, list(zip(matchers, count())), masks)
         return masks
 
-    def consume(self, choices: list[tuple[LLMatcher, int]]) -> None:
-        if choices:
-            self._executor.consume_token_par(choices)
+    def consume(self, matchers: list[LLMatcher], tokens: list[int]) -> None:
+        if matchers:
+            self._executor.consume_token_par(list(zip(matchers, tokens, strict=True)))
 
     @cached_property
     def _executor(self) -> LLExecutor:
@@ -46,7 +51,7 @@ class Grammars:
 
     def _load_tokenizer(self, end_tokens: tuple[int, ...]) -> LLTokenizer:
         try:
-            return LLTokenizer(self._read_tokenizer(), self._vocab_size, list(end_tokens))
+            return LLTokenizer(self._read_tokenizer(), self._vocab_size, list(end_tokens), SLICES)
         except ValueError as error:
             raise EngineError(f"this model's tokenizer cannot be used with a schema or a regex: {error}") from error
 
@@ -55,7 +60,11 @@ class Grammars:
 
         Each run of neighbouring rows therefore gets a compile of its own. The runs start short, for small jobs.
         """
+        compile_one = partial(LLMatcher, self._tokenizer(end_tokens), source, log_level=0)
+        compiled = compile_one()
         for run in count():
-            compiled = LLMatcher(self._tokenizer(end_tokens), source, log_level=0)
+            # A grammar that has filled a run will likely fill more, so the next compile goes on meanwhile.
+            upcoming = self._compiler.submit(compile_one).result if run else compile_one
             for _ in range(min(4 + 2 * run, MOST_COPIES) * (1 + len(source) // 8000)):
                 yield compiled.deep_copy()
+            compiled = upcoming()

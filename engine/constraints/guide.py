@@ -25,15 +25,13 @@ class GrammarGuide(Guide):
 
     @classmethod
     def start(cls, grammar: Grammar, matcher: LLMatcher) -> "GrammarGuide":
-        guide = cls([], grammar, matcher, grammar.thinking, grammar.thinking_start is not None and not grammar.thinking)
-        if not guide.thinking and not guide.may_think:
-            guide.jump()
-        return guide
+        return cls([], grammar, matcher, grammar.thinking, grammar.thinking_start is not None and not grammar.thinking)
 
-    def jump(self) -> None:
-        """Take the tokens that the grammar leaves no choice about."""
-        self.ahead = self.matcher.compute_ff_tokens()
-        if self.ahead:
-            self.matcher.consume_tokens(self.ahead)
+    def jump(self) -> int | None:
+        """Take the tokens that the grammar leaves no choice about, and return the first."""
+        if forced := self.matcher.compute_ff_tokens():
+            self.matcher.consume_tokens(forced)
         if self.matcher.is_stopped():
-            self.ahead.append(self.grammar.end_tokens[0])
+            forced.append(self.grammar.end_tokens[0])
+        self.ahead += forced
+        return forced[0] if forced else None

@@ -10,6 +10,8 @@ from torch import Tensor
 from batchgen.engine.model.decoder import Decoder
 from batchgen.engine.step import MAX_DRAFTS, ROW_STATE, Draw, Ints, Item, Limits, Token
 
+LARGE = 1 << 21  # bytes from which torch's threads copy faster than NumPy's one
+
 
 class Buffers:
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
@@ -48,5 +50,9 @@ class Buffers:
         """A copy that the device can fetch without the host waiting."""
         staged = torch.empty(length, *array.shape[1:], dtype=torch.int32, pin_memory=self.device.type == "cuda")
         view = staged.numpy()
-        view[: len(array)], view[len(array) :] = array, 0
+        view[len(array) :] = 0
+        if array.nbytes > LARGE:
+            staged[: len(array)] = torch.from_numpy(array)
+        else:
+            view[: len(array)] = array
         return staged

@@ -9,7 +9,7 @@ from batchgen.engine.scheduler.guidance import Guidance
 from batchgen.engine.scheduler.outbox import Outbox
 from batchgen.engine.scheduler.planner import Planner
 from batchgen.engine.scheduler.ragged import expand
-from batchgen.engine.scheduler.rows import Guided, Sample, Ticket
+from batchgen.engine.scheduler.rows import Sample, Ticket
 from batchgen.engine.scheduler.running import Running
 from batchgen.engine.step import NOT_FINITE, Limits, Longs, Outcome
 
@@ -63,8 +63,8 @@ class Collector:
             # Rows only ever leave from the end between `extras` and here, by preemption.
             pooling = at[rows.pooling[at] > 0]
             self._add_pooled(pooling, outcome.pooled[: len(pooling)].copy(), endings)
-        if (guided := rows.guided[at] == Guided.ACTIVE).any():
-            endings |= self._guidance.advance(at[guided], gained[guided], tokens[gained.cumsum()[guided] - 1])
+        if rows.guided.any():
+            self._guidance.advance(at, gained, tokens[gained.cumsum() - 1])
         for notable in np.flatnonzero(self._notable[tokens]).tolist():
             row = int(at[index[notable]])
             if row not in endings and (ending := self._ending_at(row, int(tokens[notable]))):
@@ -95,7 +95,8 @@ class Collector:
         if token == NOT_FINITE:
             return NOT_FINITE_ERROR
         sample = self._running.sample_at(row)
-        self._guidance.notice(row, sample, token)
+        if error := self._guidance.notice(row, sample, token):
+            return error
         return Finish.STOP if token in sample.sampling.stop_token_ids and not sample.is_given else None
 
     def _count(self, at: Longs, gained: Longs) -> None:

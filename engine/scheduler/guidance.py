@@ -1,13 +1,14 @@
-"""The rows that have a guide. They are the one exception to the rule that no Python runs for a row in a step."""
+"""The rows that have a guide. Python runs for those with tokens ahead; the others' matchers are called in bulk."""
 
 import numpy as np
-from llguidance import LLMatcher
 
 from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.constraints.guide import GrammarGuide, Guide
 from batchgen.engine.scheduler.rows import Guided, Sample
 from batchgen.engine.scheduler.running import Running
-from batchgen.engine.step import NOT_FINITE, Ints, Longs
+from batchgen.engine.step import FREE, Ints, Longs
+
+GLANCE = 64  # words of a mask: with two tokens allowed among these, the grammar forces none
 
 
 class Guidance:
@@ -33,53 +34,57 @@ class Guidance:
 
     def steer(self, at: Longs, first_draws: Longs, num_draws: Longs, given: Ints, mask_of: Ints) -> Ints:
         """Fill in these rows' draws: each is given, or else it is the row's last and has one of the returned masks."""
-        matchers: list[LLMatcher] = []
-        masked, opening = [], []
-        for guide, first, count in zip(self._guides(at), first_draws.tolist(), num_draws.tolist(), strict=True):
-            if ahead := guide.ahead[:count]:
-                given[first : first + len(ahead)] = ahead
-            if len(ahead) < count and isinstance(guide, GrammarGuide):
-                if guide.may_think and (token := guide.grammar.thinking_start) is not None:
-                    opening.append((len(matchers), token))
-                matchers.append(guide.matcher)
-                masked.append(first + len(ahead))
-        mask_of[masked] = np.arange(len(masked))
-        masks = self._grammars.masks(matchers)
-        for index, token in opening:
-            masks.view(np.uint32)[index, token // 32] |= 1 << token % 32
+        rows = self._running.rows
+        ahead = rows.guided[at] == Guided.AHEAD
+        spans = zip(self._guides(at[ahead]), first_draws[ahead].tolist(), num_draws[ahead].tolist(), strict=True)
+        for guide, first, count in spans:
+            given[first : first + min(count, len(guide.ahead))] = guide.ahead[:count]
+        last_draws = first_draws + num_draws - 1
+        masked = (rows.guided[at] >= Guided.MASKED) & (given[last_draws] == FREE)
+        at, draws = at[masked], last_draws[masked]
+        masks = self._grammars.masks(self._running.matchers[rows.row[at]].tolist())
+        mask_of[draws] = np.arange(len(draws))
+        is_first = rows.length[at] == rows.prompt_length[at]
+        notable = np.flatnonzero(is_first | (np.bitwise_count(masks[:, :GLANCE].view(np.uint32)).sum(1) < 2))
+        for index, guide in zip(notable.tolist(), self._guides(at[notable]), strict=True):
+            assert isinstance(guide, GrammarGuide)
+            if guide.may_think and (token := guide.grammar.thinking_start) is not None:
+                masks.view(np.uint32)[index, token // 32] |= 1 << token % 32
+            elif (token := guide.jump()) is not None:
+                given[draws[index]], rows.guided[at[index]] = token, Guided.AHEAD
         return masks
 
-    def advance(self, at: Longs, gained: Longs, last_tokens: Ints) -> dict[int, str]:
-        """Move these rows' guides past the tokens that they gained. Returns the errors, by row."""
-        chose: list[GrammarGuide] = []
-        choices, ended = [], []
-        for row, guide, count, token in zip(
-            at.tolist(), self._guides(at), gained.tolist(), last_tokens.tolist(), strict=True
+    def advance(self, at: Longs, gained: Longs, last_tokens: Ints) -> None:
+        """Move these rows' guides past the tokens that they gained."""
+        rows = self._running.rows
+        chose = rows.guided[at] == Guided.MASKED
+        ahead = np.flatnonzero(rows.guided[at] == Guided.AHEAD)
+        for index, row, count, token in zip(
+            *(x.tolist() for x in (ahead, at[ahead], gained[ahead], last_tokens[ahead])), strict=True
         ):
-            was_free = count > len(guide.ahead)
+            sample = self._running.sample_at(row)
+            guide = sample.guide
+            assert guide
+            chose[index] = count > len(guide.ahead)
             del guide.ahead[:count]
-            if not isinstance(guide, GrammarGuide) or token == NOT_FINITE:
-                continue
-            opens, guide.may_think = guide.may_think and token == guide.grammar.thinking_start, False
-            if opens:
-                guide.thinking, self._running.rows.guided[row] = True, Guided.THINKING
-            elif token in guide.grammar.end_tokens:  # which is all that a matcher allows once it has failed
-                ended.append((row, guide.matcher))
-            elif was_free:
-                chose.append(guide)
-                choices.append((guide.matcher, token))
-        self._grammars.consume(choices)
-        for guide in chose:
-            guide.jump()
-        causes = {row: matcher.get_error().partition("\n")[0] for row, matcher in ended if matcher.is_error()}
-        return {row: f"the schema or regex could not be followed; simplify it ({why})" for row, why in causes.items()}
+            if isinstance(guide, GrammarGuide):
+                if guide.may_think and token == guide.grammar.thinking_start:
+                    guide.thinking, chose[index] = True, False
+                guide.may_think = False
+                rows.guided[row] = sample.guided
+        chose &= last_tokens >= 0
+        self._grammars.consume(self._running.matchers[rows.row[at[chose]]].tolist(), last_tokens[chose].tolist())
 
-    def notice(self, row: int, sample: Sample, token: int) -> None:
-        """The grammar takes over when the thinking ends."""
-        guide = sample.guide
-        if isinstance(guide, GrammarGuide) and guide.thinking and token == guide.grammar.thinking_end:
-            guide.thinking, self._running.rows.guided[row] = False, Guided.ACTIVE
-            guide.jump()
+    def notice(self, row: int, sample: Sample, token: int) -> str | None:
+        """For a token that may end the thinking or the row. Returns the row's error, if it has one."""
+        if not isinstance(guide := sample.guide, GrammarGuide):
+            return None
+        if guide.thinking and token == guide.grammar.thinking_end:
+            guide.thinking, self._running.rows.guided[row] = False, Guided.MASKED
+        if token in guide.grammar.end_tokens and guide.matcher.is_error():  # a failed matcher allows only these
+            cause = guide.matcher.get_error().partition("\n")[0]
+            return f"the schema or regex could not be followed; simplify it ({cause})"
+        return None
 
     def _guides(self, at: Longs) -> list[Guide]:
         samples = self._running.samples

@@ -59,7 +59,7 @@ class Planner:
             self._counters.preemptions += 1
         room = max(min(self._limits.full_sizes[-1], self._tree.num_available) - int(num_tokens.sum()), 0)
         most, passes = rows.max_length - longest - 1, 0
-        if len(at := np.flatnonzero((num_tokens > 0) & (rows.guided == Guided.ACTIVE))):
+        if len(at := np.flatnonzero((num_tokens > 0) & (rows.guided == Guided.AHEAD))):
             forced = np.minimum(self._guidance.count_ahead(at), most[at])
             # A little of the step is left for starting the rows that will fill the next one.
             forced = np.minimum(forced, np.maximum(room - room // 64 - starts_of(forced), 0))
@@ -159,7 +159,7 @@ class Planner:
         parts = work.num_parts[index]
         first_parts = len(index) + starts_of(parts)
         tokens = pack(active.row[index], offset[index] + place, active.table[index], first_parts, parts, FREE)
-        if len(at := np.flatnonzero((num_draws > 1) & (rows.guided == Guided.ACTIVE))):
+        if len(at := np.flatnonzero((num_draws > 1) & (rows.guided == Guided.AHEAD))):
             index, place = expand(num_draws[at] - 1)
             forced = self._guidance.take_ahead(at, num_draws[at] - 1)
             tokens[starts_of(num_tokens)[at][index] + place + 1, Token.GIVEN] = forced
@@ -167,7 +167,7 @@ class Planner:
         # A row draws from its last tokens. One that has none is a further sample of the prompt before it.
         index, place = expand(num_draws)
         token = (num_tokens.cumsum() - num_draws)[index] + place
-        sure = rows.guided[index] == Guided.ACTIVE
+        sure = rows.guided[index] != Guided.NO
         draws = pack(token, rows.row[index], place, rows.table[index], num_draws[index] - 1, sure)
         rows.pending += num_draws
         self._counters.steps += 1

@@ -18,7 +18,8 @@ POOLINGS = (None, "last", "mean", "weightedmean")
 class Guided(IntEnum):
     NO = 0
     THINKING = 1  # its grammar waits; it takes no drafts, since one might run past the end of the thinking
-    ACTIVE = 2
+    MASKED = 2  # it draws its next token under its grammar's mask
+    AHEAD = 3  # it has settled tokens to take, or may yet begin to think
 
 
 @dataclass(slots=True, eq=False)
@@ -50,9 +51,11 @@ class Sample:
 
     @property
     def guided(self) -> Guided:
-        if isinstance(self.guide, GrammarGuide) and self.guide.thinking:
+        if not isinstance(self.guide, GrammarGuide):
+            return Guided.AHEAD if self.guide else Guided.NO
+        if self.guide.thinking:
             return Guided.THINKING
-        return Guided.ACTIVE if self.guide else Guided.NO
+        return Guided.AHEAD if self.guide.ahead or self.guide.may_think else Guided.MASKED
 
     @property
     def num_edits(self) -> int:

@@ -4,6 +4,7 @@ from itertools import count
 
 import numpy as np
 
+from batchgen.engine.constraints.guide import GrammarGuide
 from batchgen.engine.request import Logprobs
 from batchgen.engine.scheduler.queue import Queue
 from batchgen.engine.scheduler.radix import Node, RadixTree
@@ -26,6 +27,7 @@ class Running:
         self.table = Table(limits.table_size)
         self.tokens = Mirror(limits.num_slots + 1)  # by slot
         self.records = Records(limits.num_slots)
+        self.matchers = np.empty(limits.max_rows + 1, object)  # by device row, of those with a grammar
         self.new_rows: list[Row] = []
         self.new_states: list[tuple[float, ...]] = []
         self._free_rows = list(range(limits.max_rows, 0, -1))
@@ -111,6 +113,8 @@ class Running:
         )
         self._newest_slots = slots
         self.samples[row.serial], sample.serial = sample, row.serial
+        if isinstance(sample.guide, GrammarGuide):
+            self.matchers[row.row] = sample.guide.matcher
         self.new_rows.append(row)
         self.new_states.append(device_state(sample))
         return row
@@ -165,6 +169,7 @@ class Running:
         for serial, leaf, num_computed in zip(rows.serial[indices].tolist(), leaves, computed, strict=True):
             del self.samples[serial]
             self.tree.release(leaf, num_computed)
+        self.matchers[rows.row[indices]] = None
         self._free_rows += rows.row[indices].tolist()
         self.rows = rows.select(np.delete(np.arange(len(rows)), indices))
 

@@ -59,7 +59,7 @@ class Scheduler:
     def extras(self, ticket: Ticket) -> Extras | None:
         """What a step's draws need beyond plain sampling. Ask once the step before it has been collected."""
         rows = self.running.rows
-        if not (rows.edits | rows.logprobs | (rows.guided == Guided.ACTIVE)).any():
+        if not (rows.edits | rows.logprobs | (rows.guided >= Guided.MASKED)).any():
             return None
         found, at = rows.find(ticket.serial)
         first_draw, num_draws = ticket.first_draw[found], ticket.num_draws[found]
@@ -68,8 +68,7 @@ class Scheduler:
         # Rows that have ended meanwhile are given a token, so that they alone never cause sampling.
         given, mask_of = np.zeros(ticket.num_draws.sum(), np.int32), np.full(ticket.num_draws.sum(), FREE, np.int32)
         given[draws] = FREE
-        guided = rows.guided[at] == Guided.ACTIVE
-        masks = self._guidance.steer(at[guided], first_draw[guided], num_draws[guided], given, mask_of)
+        masks = self._guidance.steer(at, first_draw, num_draws, given, mask_of)
         weights = np.zeros(len(given), np.float32)
         if (pooling := rows.pooling[row]).any():
             count = (rows.max_length - rows.prompt_length)[row]
