@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from batchgen.engine.request import Finish, Grammar, Sampling
 from tests.engine.drive import SMOL, generate, results_of
+from tests.engine.test_speculation import with_head
 from tests.engine.tiny import FREE_DRAFTS, save_tiny_model, squeeze, start
 
 llguidance = pytest.importorskip("llguidance")
@@ -67,6 +68,15 @@ def test_output_equals_masked_decoding_in_fewer_steps_and_survives_preemption(lo
     loop.scheduler.planner.forecast.reserve = lambda *_: True
     outputs = generate(loop, [*PROMPTS, [7, 7, 7]], [under(JSON, logprobs=1)] * 6 + [Sampling(30)])
     assert len(outputs.pop((6, 0))) == 30 and outputs == expected and loop.counters.preemptions > 0
+
+
+def test_a_draft_head_changes_neither_constrained_rows_nor_those_beside_them(loaded):
+    _, _, plain, limits, _ = loaded
+    squeeze(plain, **vars(limits))
+    prompts, sampling = [*PROMPTS, [7, 8, 9]], [under(JSON, temperature=0.7)] * 6 + [Sampling(30, temperature=0.7)]
+    _, loop = with_head(plain, 1)
+    assert generate(loop, prompts, sampling) == generate(plain, prompts, sampling)
+    assert loop.counters.drafted_tokens > 0
 
 
 def test_sampled_output_matches_and_the_token_limit_cuts_a_forced_run(loaded):
