@@ -37,7 +37,7 @@ def make_engines(plan: Plan, start: worker.StartEngine | None = None) -> EngineP
     count = gpus and gpus // ranks
     if options.ray:
         if not importlib.util.find_spec("ray"):
-            raise UsageError("--ray needs Ray. Install it with: pip install 'batchgen[ray]'")
+            raise UsageError("--ray needs Ray. In batchgen's clone, run: pip install '.[ray]'")
         return EnginePool(engine, partial(ray_engines, options.ray, count, ranks, start))
 
     variables = _sharing_cores(count or 1) if engine.device == "cpu" else _sharing_gpus(count, ranks)
