@@ -14,7 +14,7 @@ import pyarrow.json as arrow_json
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.block import Block, Column, among
 from batchgen.pipeline.input.files import InputFile
-from batchgen.pipeline.input.types import JSON_TEXT, is_beyond_floats, values_type
+from batchgen.pipeline.input.types import JSON_TEXT, is_beyond_floats, leaves, values_type
 
 MAX_LINE_BYTES = 64 << 20
 MAX_NESTING = 48  # Parquet readers refuse a schema that is much deeper
@@ -141,7 +141,8 @@ def _parse_with_arrow(chunk: Chunk) -> pa.Table | None:
         table.validate(full=True)  # the parser does not check UTF-8
     except (ValueError, pa.ArrowException):
         return None
-    may_be_rounded = any(column.type == pa.float64() and is_beyond_floats(column) for column in table.columns)
+    plain = (leaf for column in table.columns for chunk in column.chunks for _, leaf in leaves(chunk))
+    may_be_rounded = any(leaf.type == pa.float64() and is_beyond_floats(leaf) for leaf in plain)
     return table if len(table) == records and not may_be_rounded else None
 
 

@@ -44,11 +44,12 @@ def read_parquet(
 
 
 def has_long_integers(parquet: pq.ParquetFile, name: str) -> bool:
-    """Whether floats would round a column of int64, as far as the footer tells."""
+    """Whether floats would round an int64 in a column, at any depth, as far as the footer tells."""
     footer = parquet.metadata
-    column = next(index for index in range(footer.num_columns) if footer.schema.column(index).path == name)
-    groups = (footer.row_group(group).column(column).statistics for group in range(footer.num_row_groups))
-    return any(not each or (each.has_min_max and is_beyond_floats([each.min, each.max])) for each in groups)
+    stored = ((index, footer.schema.column(index)) for index in range(footer.num_columns))
+    inside = [i for i, each in stored if each.physical_type == "INT64" and f"{each.path}.".startswith(f"{name}.")]
+    groups = (footer.row_group(group).column(i).statistics for group in range(footer.num_row_groups) for i in inside)
+    return any(not each or (each.has_min_max and is_beyond_floats([each.min_raw, each.max_raw])) for each in groups)
 
 
 def _batches(parquet: pq.ParquetFile, columns: list[str], span: range) -> Iterator[pa.RecordBatch]:

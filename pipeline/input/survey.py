@@ -15,7 +15,16 @@ from batchgen.pipeline.input.jsonl import Chunk, count_records, parse_chunk, rea
 from batchgen.pipeline.input.parquet import has_long_integers, is_parquet, open_parquet
 from batchgen.pipeline.input.reading import BLOCK_BYTES, map_ahead
 from batchgen.pipeline.input.stream import check_unchanged, open_file
-from batchgen.pipeline.input.types import JSON_TEXT, arrow_type, can_hold, column_type, is_beyond_floats, merge_types
+from batchgen.pipeline.input.types import (
+    JSON_TEXT,
+    Path,
+    arrow_type,
+    can_hold,
+    column_type,
+    long_integers,
+    merge_types,
+    paths_of,
+)
 
 SAMPLE_BYTES = 16 << 20
 _LEAST_SAMPLE_BYTES = 64 << 10  # of each file
@@ -25,7 +34,7 @@ _LEAST_SAMPLE_BYTES = 64 << 10  # of each file
 class Survey:
     rows: int
     types: dict[str, pa.DataType]  # for `types.to_array`, by column, in the order first seen
-    long_integers: frozenset[str] = frozenset()  # the plain names of columns that floats would round
+    long_integers: frozenset[Path] = frozenset()  # that floats would round; each path starts with a column's plain name
     is_jsonl: bool = False
     is_whole: bool = True  # or else it is of the file's start
 
@@ -43,8 +52,10 @@ def survey_file(file: InputFile, columns: Sequence[str] | None = None, stored_by
         if is_parquet(file, raw):
             parquet = open_parquet(file, raw)
             types = {field.name: arrow_type(field.type) for field in parquet.schema_arrow}
-            integers = (name for name in among(list(types), columns) if types[name] == pa.int64())
-            long = frozenset(plain_name(name) for name in integers if has_long_integers(parquet, name))
+            integers = {name: paths_of(types[name], pa.types.is_int64) for name in among(list(types), columns)}
+            long = _under(
+                {name: paths for name, paths in integers.items() if paths and has_long_integers(parquet, name)}
+            )
             return Survey(parquet.metadata.num_rows, _select(types, columns), long)
         chunks = read_chunks(file, raw, itertools.repeat(int(min(BLOCK_BYTES, stored_bytes))))
         head = chunks if stored_bytes >= file.size else _head(chunks, stored_bytes)
@@ -74,7 +85,7 @@ def _head(chunks: Iterator[Chunk], stored_bytes: float) -> Iterator[Chunk]:
 
 
 def merge_surveys(surveys: Iterable[Survey]) -> Survey:
-    rows, long = 0, frozenset[str]()
+    rows, long = 0, frozenset[Path]()
     types: dict[str, pa.DataType] = {}
     for survey in surveys:
         rows += survey.rows
@@ -84,8 +95,12 @@ def merge_surveys(surveys: Iterable[Survey]) -> Survey:
     return Survey(rows, {name: JSON_TEXT if _rounds(kind, name, long) else kind for name, kind in types.items()}, long)
 
 
-def _rounds(kind: pa.DataType, name: str, long_integers: frozenset[str]) -> bool:
-    return pa.types.is_floating(kind) and plain_name(name) in long_integers
+def _rounds(kind: pa.DataType, name: str, long: frozenset[Path]) -> bool:
+    return bool(long and long & _under({name: paths_of(kind, pa.types.is_floating)}))
+
+
+def _under(paths: dict[str, set[Path]]) -> frozenset[Path]:
+    return frozenset((plain_name(name), *path) for name, inside in paths.items() for path in inside)
 
 
 def _survey_chunk(chunk: Chunk, columns: Sequence[str] | None) -> Survey:
@@ -93,8 +108,7 @@ def _survey_chunk(chunk: Chunk, columns: Sequence[str] | None) -> Survey:
         return Survey(count_records(chunk), {})
     block = parse_chunk(chunk, columns)
     types = {name: column_type(block.columns[name]) for name in among(block.names, columns)}
-    integers = (name for name, kind in types.items() if kind == pa.int64())
-    long = frozenset(plain_name(name) for name in integers if is_beyond_floats(block.columns[name]))
+    long = _under({name: long_integers(block.columns[name], kind) for name, kind in types.items()})
     return Survey(block.size, _select(types, columns), long)
 
 

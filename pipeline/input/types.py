@@ -1,7 +1,7 @@
 """One Arrow type for a column whose values come from many records and files."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchgen.pipeline.input.block import Column
+
+Path = tuple[str, ...]  # the keys that lead to a value inside a cell
 
 JSON_TEXT = pa.json_()  # for values whose type varies; it is stored as a plain string
 _EXACT_IN_FLOATS = 1 << 53  # integers from here on may be rounded
@@ -53,6 +55,29 @@ def values_type(values: list[Any]) -> pa.DataType:
 def is_beyond_floats(numbers: Column) -> bool:
     ends = pc.min_max(numbers).as_py().values()
     return any(abs(end or 0) >= _EXACT_IN_FLOATS for end in ends)
+
+
+def leaves(array: pa.Array, path: Path = ()) -> Iterator[tuple[Path, pa.Array]]:
+    """The plain values inside an array's lists and objects."""
+    if pa.types.is_struct(array.type):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            yield from leaves(child, (*path, field.name))
+    elif pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
+        yield from leaves(array.flatten(), path)
+    else:
+        yield path, array
+
+
+def paths_of(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> set[Path]:
+    return {path for path, leaf in leaves(pa.nulls(0, kind)) if is_wanted(leaf.type)}
+
+
+def long_integers(column: Column, kind: pa.DataType) -> set[Path]:
+    """Where a column of that type has integers that floats would round."""
+    if not paths_of(kind, pa.types.is_int64):
+        return set()
+    array = to_array(column, kind) if isinstance(column, list) else column
+    return {path for path, leaf in leaves(array) if leaf.type == pa.int64() and is_beyond_floats(leaf)}
 
 
 def merge_types(kinds: Iterable[pa.DataType]) -> pa.DataType:

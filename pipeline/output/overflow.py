@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from batchgen.pipeline.answers.completion import Completion
 from batchgen.pipeline.errors import UsageError
-from batchgen.pipeline.input.types import can_hold, values_type
+from batchgen.pipeline.input.types import can_hold, long_integers, paths_of, values_type
 from batchgen.pipeline.output.schema import generated_fields
 
 OVERFLOW = "_overflow"
@@ -66,9 +66,11 @@ class Overflow:
         return misfits
 
     def _fits(self, name: str, values: list[Any]) -> bool:
-        # Beside a float, an integer that would be rounded has no common type.
-        kind = values_type([*values, 0.0] if self._types.get(name) == pa.float64() else values)
-        return kind == pa.null() or (name in self._types and can_hold(self._types[name], kind))
+        kind, held = values_type(values), self._types.get(name)
+        if held is None or kind == pa.null():
+            return kind == pa.null()
+        floats = paths_of(held, pa.types.is_floating)
+        return can_hold(held, kind) and not (floats and floats & long_integers(values, kind))
 
     def _tell(self, name: str, place: str) -> None:
         before = f"as {self._types[name]}" if name in self._types else "not at all"

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import subprocess
 import uuid
 
@@ -122,6 +123,27 @@ def test_long_ids_are_not_rounded_by_a_file_of_floats(run_job, write_input, suff
     add("c", [2**60 + 1])
     assert run_job("data").code == 2
     assert run_job("data", "--overwrite").column("id") == ["0.5", "1", None, str(2**60 + 1)]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("nest", [lambda number: [number], lambda number: {"user": {"ids": [number]}}])
+def test_long_integers_inside_a_cell_are_not_rounded_either(run_job, write_input, suffix, nest):
+    for name, number in (("a", 0.5), ("b", 2**60 + 1)):
+        records = [{"prompt_token_ids": [1], "meta": nest(number), "apart": {"id": 2**60 + 1, "score": 0.5}}]
+        write_input(f"data/{name}.{suffix}", records if suffix == "jsonl" else pa.Table.from_pylist(records))
+    outcome = run_job("data", "--keep", "meta,apart")
+    assert list(map(json.loads, outcome.column("meta"))) == [nest(0.5), nest(2**60 + 1)]
+    assert outcome.column("apart") == [{"id": 2**60 + 1, "score": 0.5}] * 2
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_long_integer_inside_a_cell_survives_many_floats_before_it(run_job, write_input, monkeypatch, sampled):
+    if sampled:
+        monkeypatch.setattr("batchgen.pipeline.input.survey.SAMPLE_BYTES", 1)
+    numbers = [0.5] * 4000 + [2**60 + 1]
+    write_input("in.jsonl", [{"prompt_token_ids": [1], "meta": [number]} for number in numbers])
+    last = run_job("in.jsonl", "--keep", "meta", "--max-tokens", 1).rows[-1]
+    assert (json.loads(last["_overflow"])["meta"] if sampled else json.loads(last["meta"])) == [2**60 + 1]
 
 
 def test_an_empty_argument_is_not_the_current_folder(run_job, write_input):
