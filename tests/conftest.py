@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 import os
@@ -61,6 +62,15 @@ def chat_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     ignore = shutil.ignore_patterns("*.safetensors")
     return shutil.copytree(files.Model(SMOLLM).folder, folder, ignore=ignore, dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="module")
+def server():
+    """An S3 server on loopback."""
+    from tests.s3_server import S3Server  # the other tests run without moto
+
+    with contextlib.closing(S3Server()) as started:
+        yield started
 
 
 @pytest.fixture

@@ -12,14 +12,7 @@ import pytest
 from batchgen.pipeline.output.folder import open_output
 from batchgen.pipeline.output.schema import result_schema
 from tests.jobs.launch import SLOW, UNCACHED, Job, ended
-from tests.s3_server import ACCESS_KEY, SECRET_KEY, S3Server, failure
-
-
-@pytest.fixture(scope="module")
-def server():
-    server = S3Server()
-    yield server
-    server.close()
+from tests.s3_server import ACCESS_KEY, SECRET_KEY, failure
 
 
 @pytest.fixture

@@ -8,14 +8,7 @@ from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.output.claim import Claim
 from batchgen.pipeline.output.store import MissingFile, open_store
 from batchgen.pipeline.shard import WHOLE_JOB
-from tests.s3_server import S3Server, failure
-
-
-@pytest.fixture(scope="module")
-def server():
-    server = S3Server()
-    yield server
-    server.close()
+from tests.s3_server import failure
 
 
 @pytest.fixture
