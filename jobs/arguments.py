@@ -196,6 +196,8 @@ def model_options(task: str | None = None) -> list[click.Parameter]:
         _option("--sort-memory", type=_Size(), help="Sort prompts on disk beyond this much.  [default: 1GB]"),
         _option("--device", type=_Text(), metavar="auto|cpu|cuda[:N]", help="Where the model runs."),
         _option("--dtype", type=click.Choice(["auto", "bfloat16", "float16", "float32"]), help="The precision."),
+        _option("--quantize", type=click.Choice(["fp8"]), help="Multiply in 8 bits: faster, and less exact."),
+        _option("--kv-dtype", type=click.Choice(["fp8"]), help="Keep the KV memory in 8 bits: more room, less exact."),
         _option(
             "--max-context", type=click.IntRange(min=2), help="Prompt and output together.  [default: the model's]"
         ),
@@ -205,6 +207,7 @@ def model_options(task: str | None = None) -> list[click.Parameter]:
         _option("--gpus", type=_Gpus(), help="Spread the rows over this many GPUs, each with the whole model."),
         _option("--tensor-parallel", type=count, metavar="N", help="Split each copy of the model over N GPUs."),
         _option("--random-weights", is_flag=True, help="Load no weights, for timing a model's shape."),
+        _option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model."),
     ]
     return [option for option in options if task is None or applies(str(option.name), task)]
 

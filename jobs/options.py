@@ -81,7 +81,10 @@ class Options:
     kv_tokens: int | None = None
     speculate: str = "auto"
     draft: str | None = None
+    quantize: str | None = None  # fp8
+    kv_dtype: str | None = None  # fp8
     tensor_parallel: int = 1
     random_weights: bool = False
+    trust_remote_code: bool = False
 
     origins: Mapping[str, str] = field(default_factory=dict)  # where each option that was given came from

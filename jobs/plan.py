@@ -45,6 +45,9 @@ class Plan:
             speculate=options.speculate == "auto" and (not options.random_weights or "speculate" in options.origins),
             draft=options.draft and os.path.expanduser(options.draft),
             random_weights=options.random_weights,
+            quantize=options.quantize,
+            kv_dtype=options.kv_dtype,
+            trust_remote_code=options.trust_remote_code,
         )
 
     @property
@@ -62,6 +65,8 @@ class Plan:
             **self.model.identity,
             "command": None if options.task == "generate" else options.task,
             "random-weights": options.random_weights,
+            "quantize": options.quantize,
+            "kv-dtype": options.kv_dtype,
             "prompt-column": prompts.column and plain_name(prompts.column),
             "continuation-column": self.rows.continuation and plain_name(self.rows.continuation),
             "template": options.template,

@@ -112,6 +112,8 @@ def test_a_changed_setting_is_refused_by_name(run_job, write_input, monkeypatch)
         "--raw": [],
         "--random-weights": [],
         "--dtype": ["float16"],
+        "--quantize": ["fp8"],
+        "--kv-dtype": ["fp8"],
         "--max-context": [100],
         "--on-too-long": ["error"],
         "--keep": ["n"],

@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import batchgen
+from batchgen.jobs.api.keywords import ENGINE_KEYWORDS, from_surroundings, with_keywords
+from batchgen.jobs.plan import make_plan
 from batchgen.pipeline.processes import STOP_SIGNALS
 
 
@@ -70,3 +72,11 @@ def test_a_dry_run_and_wrong_arguments_write_nothing(stand_in, shape_model, rows
         with pytest.raises(kind, match=message):
             batchgen.run(inputs, "out", model=shape_model, **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_engine_options_come_from_keywords_and_a_config_file(shape_model, tmp_path):
+    config = tmp_path / "job.toml"
+    config.write_text('kv-dtype = "fp8"\ntrust-remote-code = true\n')
+    options = from_surroundings((), "generate", config)
+    engine = make_plan(with_keywords(options, {"model": shape_model, "quantize": "fp8"}, ENGINE_KEYWORDS)).engine
+    assert (engine.quantize, engine.kv_dtype, engine.trust_remote_code) == ("fp8", "fp8", True)
