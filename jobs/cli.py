@@ -1,6 +1,7 @@
 """The command line. Commands import late, so that `--help` answers quickly and a signal is caught from the start."""
 
 import contextlib
+import gc
 import io
 import math
 import os
@@ -21,6 +22,8 @@ from batchgen.pipeline.errors import BatchgenError, RunAgainLater
 
 if TYPE_CHECKING:
     from batchgen.jobs.worker import StartEngine
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,8 @@ def exit_code(arguments: Sequence[str], start_engine: "StartEngine | None" = Non
 def main(start_engine: "StartEngine | None" = None) -> NoReturn:
     if sys.argv[1:2] != [train_draft.name]:  # it imports transformers, which takes the refusal for a failure
         sys.meta_path.insert(0, _NoPandas())
+    # Rows live for seconds and form no cycles. By default the collector would walk over them again and again.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes more than some locales can show
     # Until now the process has only computed, so its CPU time says when it began.

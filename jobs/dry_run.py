@@ -10,13 +10,14 @@ from batchgen.jobs.options import Options
 from batchgen.jobs.plan import Plan, make_plan
 from batchgen.jobs.progress import Console
 from batchgen.jobs.summary import ErrorKinds, printable
+from batchgen.pipeline.census import take_census
 from batchgen.pipeline.distinct import DistinctTokens
 from batchgen.pipeline.errors import BatchgenError
-from batchgen.pipeline.job_input import JobInput, check_lines_fit
+from batchgen.pipeline.job_input import JobInput
 from batchgen.pipeline.locations import locate
-from batchgen.pipeline.output.overflow import with_overflow
+from batchgen.pipeline.output.overflow import Overflow
 from batchgen.pipeline.requests import scores_labels
-from batchgen.pipeline.rows import Row, RowMaker
+from batchgen.pipeline.rows import Row
 
 _SHOWN_CHARACTERS = 2000
 
@@ -70,16 +71,14 @@ def dry_run(options: Options) -> None:
     plan = make_plan(options)
     click.echo("\n".join(plan.describe()))
     job_input = JobInput(job_files(plan, console)[0], plan.rows, options.limit, shard=options.shard)
-    census = job_input.census(sample=True)
+    census = take_census(job_input.unread, plan.rows, sample=True)
     census.check(plan.rows, census.types)
     tally = _Tally(plan.rows.prompts.max_context)
-    for arrival in job_input.arrivals(RowMaker(plan.model, plan.rows, datetime.now()), lambda: None, console.warn):
+    for arrival in job_input.arrivals(plan.model, datetime.now(), lambda: None, console.warn):
         tally.add(arrival.rows)
-    if job_input.file_with_lines:
-        check_lines_fit(job_input.file_with_lines, census.types)
 
-    schema = plan.tables(census.types).schema
-    schema = with_overflow(schema) if census.sampled else schema
+    overflow = Overflow(census.types, census.jsonl_sources, console.warn) if census.is_sample else None
+    schema = plan.tables(census.types, overflow).schema
     lines = [*(_prompt(plan, tally.first) if tally.first else []), "", *tally.lines(), ""]
     lines.append(f"Columns of {locate(output_url(plan)).name}:")
     click.echo("\n".join(lines + [f"  {field.name}: {field.type}" for field in schema]))

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from batchgen.engine.request import Counters, EngineError, EngineInfo, EngineOptions, Requests, Results
 from batchgen.jobs import worker
-from batchgen.jobs.channel import Channel
+from batchgen.pipeline.channel import Channel
 from batchgen.pipeline.processes import start_process
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from batchgen.jobs.engine_process import EngineProcess
 from batchgen.jobs.signals import in_background
@@ -18,7 +18,9 @@ class _Cancelled(Exception):
 
 
 class Feeder:
-    def __init__(self, arrivals: Iterator[Arrival], in_flight: InFlight, engine: EngineProcess, memory: int) -> None:
+    def __init__(
+        self, arrivals: Generator[Arrival, None, None], in_flight: InFlight, engine: EngineProcess, memory: int
+    ) -> None:
         self._in_flight, self._engine = in_flight, engine
         self._room = threading.Condition()
         self._samples = 0  # handed on, and not yet released
@@ -66,10 +68,10 @@ class Feeder:
         """After `close`: waits until nothing more can be submitted."""
         self._outcome.exception()
 
-    def _feed(self, arrivals: Iterator[Arrival], memory: int) -> None:
+    def _feed(self, arrivals: Generator[Arrival, None, None], memory: int) -> None:
         always_sort = self._engine.needs_prefix_order
         batches = in_prefix_order(self._without_failures(arrivals), memory, self._is_hungry, always_sort)
-        with contextlib.closing(batches):
+        with contextlib.closing(arrivals), contextlib.closing(batches):
             for rows in batches:
                 self._reserve(rows)
                 self._engine.submit(self._in_flight.begin(rows))

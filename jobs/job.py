@@ -16,19 +16,20 @@ from batchgen.jobs.plan import Plan
 from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop, in_background
 from batchgen.jobs.summary import Summary
+from batchgen.pipeline.census import Census, take_census
 from batchgen.pipeline.completions import Completion, InFlight
 from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.input.files import InputFile, find_inputs, real_name, stem
 from batchgen.pipeline.input.identity import as_of_now, identify
 from batchgen.pipeline.input.unfinished import find_unfinished
-from batchgen.pipeline.job_input import Census, JobInput, check_lines_fit
+from batchgen.pipeline.job_input import JobInput
 from batchgen.pipeline.locations import locate
 from batchgen.pipeline.output.folder import Output, open_output, recorded_inputs
 from batchgen.pipeline.output.manifest import InputRecord
-from batchgen.pipeline.output.overflow import Overflow, has_overflow, with_overflow
+from batchgen.pipeline.output.overflow import Overflow
+from batchgen.pipeline.output.schema import has_overflow
 from batchgen.pipeline.output.writer import PartWriter
 from batchgen.pipeline.results import ResultTables
-from batchgen.pipeline.rows import RowMaker
 
 _POLL_SECONDS = 0.02
 _TABLE_SECONDS = 0.1  # a table costs about a millisecond, however few its rows
@@ -91,9 +92,7 @@ def _identify(
 
 
 class _Writing(NamedTuple):
-    types: dict[str, pa.DataType]
     tables: ResultTables
-    overflow: Overflow
     writer: PartWriter
 
 
@@ -111,12 +110,12 @@ class _Run:
         self._engine_checked = self._rows_recorded = self._results_recorded = False
 
         now = datetime.fromisoformat(output.remember("date", datetime.now().isoformat(timespec="seconds")))
-        arrivals = job_input.arrivals(RowMaker(plan.model, plan.rows, now), engine.start, console.warn)
+        arrivals = job_input.arrivals(plan.model, now, engine.start, console.warn)
         self._feeder = Feeder(arrivals, self._in_flight, engine, plan.options.sort_memory)
         # The engine need not wait for the census, but the first part does: it fixes the schema of them all.
         # Results with no place for a misfit need all of a new file surveyed, so that none of it is done if refused.
         sample = output.schema is None or has_overflow(output.schema, plan.rows.carried)
-        self._census = in_background(lambda: job_input.census(sample))
+        self._census = in_background(lambda: take_census(job_input.unread, plan.rows, sample))
         self._size = in_background(job_input.size)
 
     def drive(self, stop: Stop) -> None:
@@ -166,27 +165,25 @@ class _Run:
 
     def _start_writing(self, census: Census) -> None:
         """The first task to get here fixes the types for all."""
-        plan, output, carried = self._plan, self._output, self._plan.rows.carried
+        plan, output = self._plan, self._output
         types = {field.name: field.type for field in output.remember_schema(pa.schema(census.types), "input_types")}
-        tables = plan.tables(types)
-        sampled = census.sampled
-        schema = output.remember_schema(with_overflow(tables.schema) if sampled else tables.schema)
-        has_column = has_overflow(schema, carried)
-        census.check(plan.rows, types, has_column)
-        unchecked = {source for source, survey in census.surveys.items() if survey.is_jsonl} if has_column else sampled
-        overflow = Overflow(carried, types, unchecked, has_column, self._console.warn)
-        self._writing = _Writing(types, tables, overflow, output.start_writing(schema, plan.options.commit_every))
+        overflow = Overflow(types, census.jsonl_sources, self._console.warn)
+        schema = output.remember_schema(plan.tables(types, overflow if census.is_sample else None).schema)
+        is_open = has_overflow(schema, plan.rows.carried)
+        if census.is_sample and not is_open:  # a task with less to read has just fixed the schema
+            census = take_census(self._input.unread, plan.rows)
+        census.check(plan.rows, types, is_open)
+        tables = plan.tables(types, overflow if is_open else None)
+        self._writing = _Writing(tables, output.start_writing(schema, plan.options.commit_every))
 
     def _write(self) -> None:
         self._written_at = time.monotonic()
         if not self._writing:
             return
-        (types, tables, overflow, writer), completions, self._held = self._writing, self._held, []
+        (tables, writer), completions, self._held = self._writing, self._held, []
         writer.check()
-        if self._input.file_with_lines:
-            check_lines_fit(self._input.file_with_lines, types)
         if completions:
-            writer.add(overflow.build(completions, tables.build))
+            writer.add(tables.build(completions))
             self._feeder.release(completions)
             self._summary.add(completions)
         if self._engine.info and self._rows_recorded:

@@ -20,7 +20,10 @@ from batchgen.pipeline.output.manifest import read_existing_manifest
 from batchgen.pipeline.output.parts import Totals, list_parts, read_footer, read_part, read_schema
 from batchgen.pipeline.output.schema import KEY
 from batchgen.pipeline.output.store import open_store
-from batchgen.pipeline.rows import Row, RowMaker
+from batchgen.pipeline.row_maker import RowMaker
+from batchgen.pipeline.row_settings import SettingsReader
+from batchgen.pipeline.rows import Row
+from batchgen.pipeline.selection import select
 
 Tokens = NDArray[np.int32]
 
@@ -59,6 +62,7 @@ class PastRun:
         """Each result's prompt and output as one, and the prompt's length. Of a larger run, a random share."""
         wanted = self._sample(max_tokens)
         maker = RowMaker(self.plan.model, self.plan.rows, datetime.fromisoformat(self._manifest.facts["date"]))
+        reader = SettingsReader(self.plan.model, self.plan.rows)
         for file in (file for file in self._files if file.source in wanted):
             results = wanted[file.source]
             last_row = max(results)
@@ -67,7 +71,7 @@ class PastRun:
                     break
                 if not (indices := [index for index in range(block.size) if block.first_row + index in results]):
                     continue
-                selection = maker.select(block)  # every sample of every record, as nothing is said to be done
+                selection = select(block, reader)  # every sample of every record, as nothing is said to be done
                 selection = replace(selection, indices=indices, samples=[selection.samples[index] for index in indices])
                 for row in maker.make(selection):
                     yield from (_joined(row, result) for result in results[row.row] if result.sample in row.samples)

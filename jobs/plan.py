@@ -14,6 +14,7 @@ from batchgen.pipeline.errors import BatchgenError, RowError, UsageError
 from batchgen.pipeline.input.block import plain_name
 from batchgen.pipeline.model.chat import template_reads
 from batchgen.pipeline.model.files import Model
+from batchgen.pipeline.output.overflow import Overflow
 from batchgen.pipeline.prompt_cells import PromptOptions
 from batchgen.pipeline.results import ResultTables
 from batchgen.pipeline.rows import RowOptions
@@ -54,9 +55,8 @@ class Plan:
     def token_ids(self) -> bool:
         return self.options.token_ids or not self.model.has_tokenizer
 
-    def tables(self, types: Mapping[str, pa.DataType]) -> ResultTables:
-        """`types` are those of the input's census."""
-        return ResultTables(self.model, self.rows, types, self.token_ids)
+    def tables(self, types: Mapping[str, pa.DataType], overflow: Overflow | None = None) -> ResultTables:
+        return ResultTables(self.model, self.rows, self.token_ids, types, overflow)
 
     def manifest(self) -> dict[str, Any]:
         """All that decides the results, but for the precision, which only the engine knows."""
@@ -76,6 +76,7 @@ class Plan:
             "raw": options.raw,
             "on-too-long": options.on_too_long,
             "max-context (the truncation length)": prompts.max_context if prompts.truncate else None,
+            "max-context (the RoPE length)": self.model.rope_length(prompts.max_context),
             **{name.replace("_", "-"): getattr(defaults, name) for name in SAMPLING},
             **{name.replace("_", "-"): value for name, value in self._extras().items()},
             "temperature (for choices)": (defaults.choices and defaults.choice_temperature) or None,
@@ -119,7 +120,7 @@ def make_plan(options: Options, model: Model | None = None) -> Plan:
         }
         if "template" in templates and not templates["template"].columns:
             raise UsageError("--template names no column, so all prompts would be equal. Write one as {{ name }}.")
-        model = model or Model(options.model, options.revision)
+        model = model or Model(options.model, options.revision, options.trust_remote_code)
         check_supported(model.config)
         suggested = _suggested(model) if options.task == "generate" else {}
         defaults = override(Settings(**suggested, task=options.task), given, model)

@@ -13,10 +13,10 @@ import time
 from typing import Any
 
 from batchgen.engine.request import EngineError, EngineOptions
-from batchgen.jobs.channel import Channel
 from batchgen.jobs.engine_process import EngineProcess, cause_of_death, start_worker
 from batchgen.jobs.signals import in_background
 from batchgen.jobs.worker import StartEngine
+from batchgen.pipeline.channel import Channel
 
 _EXCHANGE_SECONDS = 0.05  # how long a command may wait while the engine reports nothing
 _CONNECT_SECONDS = 10

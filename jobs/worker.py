@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from batchgen.engine.request import Counters, EngineError, EngineInfo, EngineOptions, Requests, Results
-from batchgen.jobs.channel import Channel
+from batchgen.pipeline.channel import Channel
 
 if TYPE_CHECKING:
     from batchgen.engine.loop import Loop

@@ -1,71 +1,33 @@
-"""A job's input as a whole: a shard's rows in order up to a limit, less those that are done, and its census."""
+"""A job's input as a whole: a shard's rows in order up to a limit, less those that are done."""
 
+import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import groupby
 from typing import NoReturn
 
 import numpy as np
-import pyarrow as pa
 
 from batchgen.pipeline.batch_lines import may_hold_lines
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.input.files import InputFile
 from batchgen.pipeline.input.reading import read_blocks
-from batchgen.pipeline.input.survey import Survey, count_rows, merge_surveys, sample_files, survey_file
+from batchgen.pipeline.input.survey import count_rows, survey_file
+from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.order import Arrival
-from batchgen.pipeline.rows import Done, RowMaker, RowOptions
+from batchgen.pipeline.row_maker import RowMaker
+from batchgen.pipeline.row_processes import make_rows
+from batchgen.pipeline.row_settings import SettingsReader
+from batchgen.pipeline.rows import RowOptions
+from batchgen.pipeline.selection import Done, Selection, select
 from batchgen.pipeline.settings import SETTING_NAMES
 from batchgen.pipeline.shard import WHOLE_JOB, Shard
 
 _OF_A_RESULT = frozenset(("source", "row", "sample", "finish_reason"))
-
-
-@dataclass(frozen=True)
-class Census:
-    surveys: dict[str, Survey]  # by source, of the files that are not complete
-    rows: int  # that were surveyed, up to the job's limit
-
-    @property
-    def types(self) -> dict[str, pa.DataType]:
-        return merge_surveys(self.surveys.values()).types
-
-    @property
-    def sampled(self) -> set[str]:
-        """The files of which only the start was surveyed."""
-        return {source for source, survey in self.surveys.items() if not survey.is_whole}
-
-    def check(self, options: RowOptions, types: Mapping[str, pa.DataType], has_overflow: bool = False) -> None:
-        """Refuses a misspelt column, and values that the results' column, of the given type, would lose."""
-        known = set(map(plain_name, types))
-        for option, names in (("--keep", options.keep), ("--settings-from", options.settings_from)):
-            for name in names:
-                if self.rows and plain_name(name) not in known:
-                    raise UsageError(f"{option} names the column `{name}`, which the input does not have.")
-        for source, survey in self.surveys.items():
-            if options.takes_lines and may_hold_lines(survey.types):
-                check_lines_fit(source, types)
-            if has_overflow and survey.is_jsonl:
-                continue
-            for name, kind in survey.types.items():
-                if (
-                    name in options.carried
-                    and kind != pa.null()
-                    and not (name in types and survey.fits(name, types[name]))
-                ):
-                    before = f"as {types[name]}" if name in types else "not at all"
-                    raise UsageError(
-                        f"{source} has the column `{name}` as {kind}, and the results so far have it {before}. "
-                        "Change the file, or give it an output of its own."
-                    )
-
-
-def check_lines_fit(source: str, types: Mapping[str, pa.DataType]) -> None:
-    """For a file with OpenAI Batch lines, whose results need columns of their own."""
-    if not may_hold_lines(types):
-        raise UsageError(f"{source} has OpenAI Batch lines, unlike the job so far. Give them their own output.")
+_ARRIVAL_ROWS = 2048  # the engine gets nothing while so many are made
 
 
 class JobInput:
@@ -85,23 +47,8 @@ class JobInput:
         self._rows_read: Counter[str] = Counter()  # by source
         self._results_wanted: Counter[str] = Counter()
         self.unread = [file for file in files if file.source not in complete]
-        self.file_with_lines: str | None = None  # one in which `arrivals` has met OpenAI Batch lines
-
-    def census(self, sample: bool = False) -> Census:
-        """A JSONL column's type can change on the last line. A `sample` is quick, and may miss that."""
-        options, files = self._options, self.unread
-        columns = list(dict.fromkeys([*options.carried, *options.settings_from, *["url"] * options.takes_lines]))
-        found = sample_files(files, columns) if sample else (survey_file(file, columns) for file in files)
-        surveys = {file.source: survey for file, survey in zip(files, found, strict=True)}
-        # Only all of the input can tell a rare column from a misspelt one.
-        unseen = {*options.keep, *options.settings_from} - merge_surveys(surveys.values()).types.keys()
-        for file in files:
-            if unseen and not (survey := surveys[file.source]).is_whole:
-                types = survey_file(file, sorted(unseen)).types
-                surveys[file.source] = replace(survey, types=survey.types | types)
-                unseen -= types.keys()
-        rows = sum(survey.rows for survey in surveys.values())
-        return Census(surveys, min(rows, self._limit or rows))
+        self._bytes = max(1, sum(file.size for file in self.unread)) / shard.count
+        self._share_read = 0.0
 
     def count(self) -> dict[str, int]:
         """The length of each file. This scans all JSONL that no run has counted yet."""
@@ -124,32 +71,40 @@ class JobInput:
         spans = {file.source: self._shard.span(file.source, self._length(file)) for file in self.unread}
         return {s: self._results_wanted[s] for s, span in spans.items() if self._rows_read[s] == len(span)}
 
-    def arrivals(self, maker: RowMaker, on_work: Callable[[], None], warn: Callable[[str], None]) -> Iterator[Arrival]:
-        """Calls `on_work` when it finds rows to do, before it spends time on them."""
-        total_bytes = max(1, sum(file.size for file in self.unread)) / self._shard.count
+    def arrivals(
+        self, model: Model, now: datetime, on_work: Callable[[], None], warn: Callable[[str], None]
+    ) -> Generator[Arrival, None, None]:
+        """Calls `on_work` when it finds rows to do, before it spends time on them. Chat templates see `now`."""
+        selections = self._selections(SettingsReader(model, self._options), on_work, warn)
+        with contextlib.closing(make_rows(RowMaker(model, self._options, now), selections)) as made:
+            for selection, rows in made:
+                yield Arrival(rows, self._share(selection), max(0.0, 1 - self._share_read))
+
+    def _selections(
+        self, reader: SettingsReader, on_work: Callable[[], None], warn: Callable[[str], None]
+    ) -> Iterator[Selection]:
         seen = set(map(plain_name, self._options.columns))
         starts = self._starts()
-        source, before, share_read = None, 0, 0.0
-        for block in read_blocks(self.unread, self._options.columns, self._span):
-            is_first, source = block.file.source != source, block.file.source
-            if is_first:
-                before = next(start for file, start in starts if file is block.file)
-            room = None if self._limit is None else self._limit - before - block.first_row
-            if room is not None and room <= 0:
-                return
-            if is_first and block.names:
-                self._check_columns(block)
-            if self._options.takes_lines and may_hold_lines(set(map(plain_name, block.names))):
-                self.file_with_lines = source
-            self._point_out_settings(block, seen, warn)
-            selection = maker.select(block, self._done, room)
-            self._rows_read[source] += len(selection.settings)
-            self._results_wanted[source] += selection.results
-            share = max(block.file_bytes / total_bytes, len(selection.settings) / (self._limit or np.inf))
-            share_read += share
-            if selection.indices:
-                on_work()
-                yield Arrival(maker.make(selection), share, max(0.0, 1 - share_read))
+        blocks = read_blocks(self.unread, self._options.columns, self._span)
+        for source, group in groupby(blocks, lambda block: block.source):
+            file, before = next((file, start) for file, start in starts if file.source == source)
+            for number, block in enumerate(piece for whole in group for piece in whole.slices(_ARRIVAL_ROWS)):
+                room = None if self._limit is None else self._limit - before - block.first_row
+                if room is not None and room <= 0:
+                    return
+                if number == 0 and block.names:
+                    self._check_columns(file, block)
+                self._point_out_settings(block, seen, warn)
+                selection = select(block, reader, self._done, room)
+                self._rows_read[source] += len(selection.settings)
+                self._results_wanted[source] += selection.results
+                self._share_read += self._share(selection)
+                if selection.indices:
+                    on_work()
+                    yield selection
+
+    def _share(self, selection: Selection) -> float:
+        return max(selection.block.file_bytes / self._bytes, len(selection.settings) / (self._limit or np.inf))
 
     def _span(self, file: InputFile) -> range | None:
         """Without shards, reading does not wait for the count."""
@@ -175,17 +130,17 @@ class JobInput:
         pieces = (np.arange(start, min(start + (1 << 20), span.stop)) for start in span[:: 1 << 20])
         return sum(int(np.count_nonzero(self._done.counts(source, piece))) for piece in pieces)
 
-    def _check_columns(self, block: Block) -> None:
+    def _check_columns(self, file: InputFile, block: Block) -> None:
         """A JSONL file may bring a column only after its first block, so one that seems to lack it is read through."""
         options, names = self._options, set(map(plain_name, block.names))
         wanted = options.prompts.columns
 
         def lacks(columns: list[str]) -> bool:
-            return names.isdisjoint(map(plain_name, columns)) and not survey_file(block.file, columns).types
+            return names.isdisjoint(map(plain_name, columns)) and not survey_file(file, columns).types
 
         def refuse(columns: list[str], advice: str) -> NoReturn:
             raise UsageError(
-                f"{block.file.location.name} has no column {' or '.join(f'`{name}`' for name in columns)}. "
+                f"{file.location.name} has no column {' or '.join(f'`{name}`' for name in columns)}. "
                 f"Its columns are {', '.join(block.names[:20])}. {advice}"
             )
 

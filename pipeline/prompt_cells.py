@@ -76,7 +76,7 @@ class PromptReader:
             elif self._template:
                 found = [Prompt("--template", "prompt", self._swap(self._template.render(values)))]
             else:
-                found = [self._pick({name: cells[index] for name, cells in columns.items()}, tools[index])]
+                found = [self._pick(columns, index, tools[index])]
             if options.system:
                 system = options.system.render(values)
                 return [prompt._replace(system=system) for prompt in found]
@@ -88,8 +88,8 @@ class PromptReader:
         column = block.column(name)
         return (isinstance(column, pa.Array) and self._all_ids(column)) or block.objects(name)
 
-    def _pick(self, cells: dict[str, Any], tools: Any) -> Prompt:
-        given = [name for name, cell in cells.items() if not is_unset(cell)]
+    def _pick(self, columns: dict[str, list[Any]], index: int, tools: Any) -> Prompt:
+        given = [name for name, cells in columns.items() if not is_unset(cells[index])]
         if not given:
             wanted = (
                 f"`{self._options.column}`" if self._options.column else "`prompt`, `messages` or `prompt_token_ids`"
@@ -97,7 +97,7 @@ class PromptReader:
             raise RowError(f"the row has no prompt; give it {wanted}")
         if len(given) > 1:
             raise RowError(f"the row has both `{given[0]}` and `{given[1]}`; drop one, or pick with --prompt-column")
-        name, cell = given[0], cells[given[0]]
+        name, cell = given[0], columns[given[0]][index]
         kind = _kind(name, cell) if self._options.column else name
         return Prompt(name, kind, cell, None if tools is None else _tools(kind, from_json(tools)))
 

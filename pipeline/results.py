@@ -9,23 +9,36 @@ from batchgen.pipeline.answers.completion import Completion
 from batchgen.pipeline.answers.logprobs import LogprobColumns, lists, score_columns
 from batchgen.pipeline.answers.parsed import Parsed
 from batchgen.pipeline.batch_lines import may_hold_lines
+from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.types import stored_type, to_array
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.output.schema import KEY, result_schema
-from batchgen.pipeline.rows import RowOptions
+from batchgen.pipeline.output.overflow import Overflow
+from batchgen.pipeline.output.schema import KEY, OVERFLOW, result_schema
+from batchgen.pipeline.rows import Row, RowOptions
 
 
 class ResultTables:
-    def __init__(self, model: Model, options: RowOptions, types: Mapping[str, pa.DataType], token_ids: bool) -> None:
-        """`types` has the columns that the census found in the input."""
+    def __init__(
+        self,
+        model: Model,
+        options: RowOptions,
+        token_ids: bool,
+        types: Mapping[str, pa.DataType],
+        overflow: Overflow | None = None,
+    ) -> None:
+        """`types` are those of the census. With `overflow` it was a sample, so the rest may hold anything."""
+        if overflow and OVERFLOW in options.carried:
+            raise UsageError(f"--keep cannot copy a column called `{OVERFLOW}` from large JSONL. `export` joins it.")
         self._model, self._defaults, self._token_ids = model, options.defaults, token_ids
-        self._carried = [(index, types[name]) for index, name in enumerate(options.carried) if name in types]
+        self._carried, self._overflow = options.carried, overflow
+        self._types = {name: types[name] for name in options.carried if name in types}
         self._parsed = Parsed(options.defaults.json_schema) if options.defaults.json_schema else None
         self._logprobs = LogprobColumns(model)
-        self._batch_lines = options.takes_lines and may_hold_lines(types)
-        stored = pa.schema([(name, stored_type(types[name])) for name in options.carried if name in types])
+        self._batch_lines = options.takes_lines and (bool(overflow) or may_hold_lines(types))
+        stored = [(name, stored_type(kind)) for name, kind in self._types.items()]
+        stored += [(OVERFLOW, pa.string())] if overflow else []
         parsed = self._parsed.type if self._parsed else None
-        self.schema = result_schema(stored, token_ids, parsed, options.defaults.task, self._batch_lines)
+        self.schema = result_schema(pa.schema(stored), token_ids, parsed, options.defaults.task, self._batch_lines)
 
     def build(self, completions: Sequence[Completion]) -> pa.Table:
         """The columns left out are null."""
@@ -41,8 +54,7 @@ class ResultTables:
             "truncated": [row.truncated for row in rows],
         }
         columns = self._arrays(values)
-        for name, (index, kind) in zip(self.schema.names[len(KEY) :], self._carried, strict=False):
-            columns[name] = to_array([row.carried[index] for row in rows], kind)
+        columns.update(zip(self.schema.names[len(KEY) :], self._copied(rows), strict=False))
         if self._defaults.task == "score":
             columns |= score_columns(completions)
         elif self._defaults.task == "generate":
@@ -50,6 +62,11 @@ class ResultTables:
         if any(each.embedding is not None for each in completions):
             columns["embedding"] = self._embeddings(completions)
         return pa.table(columns)
+
+    def _copied(self, rows: Sequence[Row]) -> list[pa.Array]:
+        cells = {name: [row.carried[index] for row in rows] for index, name in enumerate(self._carried)}
+        misfits = [self._overflow.take_misfits(rows, cells)] if self._overflow else []
+        return [*(to_array(cells[name], kind) for name, kind in self._types.items()), *misfits]
 
     def _generated(self, completions: Sequence[Completion]) -> dict[str, pa.Array]:
         columns = self._arrays(

@@ -9,6 +9,7 @@ from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.prompt_cells import PROMPT_COLUMNS, Prompt, text_or_ids
+from batchgen.pipeline.rows import RowOptions
 from batchgen.pipeline.settings import MAX_SAMPLES, Settings, checked, override
 
 
@@ -18,8 +19,9 @@ class Resolved(NamedTuple):
 
 
 class SettingsReader:
-    def __init__(self, model: Model, defaults: Settings, columns: tuple[str, ...], takes_lines: bool) -> None:
-        self._model, self._defaults, self._columns, self._takes_lines = model, defaults, columns, takes_lines
+    def __init__(self, model: Model, options: RowOptions) -> None:
+        self._model, self._defaults = model, options.defaults
+        self._columns, self._takes_lines = options.settings_from, options.takes_lines
 
     def read(self, block: Block) -> tuple[list[Resolved], dict[int, list[Prompt]]]:
         """For each record, and by index the prompts of those that are OpenAI Batch lines."""

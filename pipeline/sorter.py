@@ -14,8 +14,8 @@ from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.locations import describe
 from batchgen.pipeline.rows import Row
 
-_RUN_BYTES = 64 << 20  # sorting a run holds the interpreter lock, so it must be brief
-_PAGE_BYTES = 256 << 10
+_RUN_BYTES = 16 << 20  # the engine gets nothing while a run is sorted and written
+_PAGE_BYTES = 64 << 10
 _by_tokens = attrgetter("tokens")
 
 

@@ -38,6 +38,9 @@ class RowTemplate:
         ]
         self.columns = sorted({*(variables - {_BY_NAME} if self._quoted else variables), *self._quoted})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowTemplate, (self.option, self.source)
+
     def render(self, cells: Mapping[str, Any]) -> str:
         values = {name: _marked(cells[name], name) for name in self.columns}
         try:

@@ -21,11 +21,11 @@ from batchgen.jobs.plan import Plan, make_plan
 from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop
 from batchgen.pipeline.answers.completion import Completion
+from batchgen.pipeline.census import take_census
 from batchgen.pipeline.completions import InFlight
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.job_input import JobInput
 from batchgen.pipeline.output.schema import conform
-from batchgen.pipeline.rows import RowMaker
 
 T = TypeVar("T")
 
@@ -95,10 +95,10 @@ class Session:
 
     def _complete(self, rows: Any, plan: Plan, stop: Stop) -> pa.Table:
         job_input = JobInput([as_input_file(rows, plan.rows.columns)], plan.rows, plan.options.limit)
-        census = job_input.census()
+        census = take_census(job_input.unread, plan.rows)
         census.check(plan.rows, census.types)
         tables = plan.tables(census.types)
-        completions = self._drive(plan, job_input, census.rows, stop)
+        completions = self._drive(plan, job_input, min(census.rows, plan.options.limit or census.rows), stop)
         # Arrow cannot sort a table that has over 2 GiB of text in a column.
         completions.sort(key=lambda completion: (completion.row.row, completion.sample))
         pieces = (completions[start : start + _TABLE_ROWS] for start in range(0, len(completions), _TABLE_ROWS))
@@ -107,7 +107,7 @@ class Session:
 
     def _drive(self, plan: Plan, job_input: JobInput, size: int, stop: Stop) -> list[Completion]:
         engine, before = self._engine, astuple(self.counters)
-        arrivals = job_input.arrivals(RowMaker(plan.model, plan.rows, datetime.now()), engine.start, self._console.warn)
+        arrivals = job_input.arrivals(plan.model, datetime.now(), engine.start, self._console.warn)
         in_flight = InFlight(plan.model, plan.options.seed, cache_output=True)
         feeder = Feeder(arrivals, in_flight, engine, plan.options.sort_memory)
         completions: list[Completion] = []

@@ -1,14 +1,13 @@
 """A run of consecutive records of one file, whatever its format."""
 
 import contextlib
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from batchgen.pipeline.cells import without_nulls
-from batchgen.pipeline.input.files import InputFile
 
 # Python values are for JSON that has no single Arrow type, or that Arrow would not keep as it is.
 Column: TypeAlias = pa.Array | list[Any]
@@ -27,13 +26,26 @@ def among(names: list[str], wanted: Collection[str] | None) -> list[str]:
 
 @dataclass
 class Block:
-    file: InputFile
+    source: str
     size: int  # records
     columns: dict[str, Column]
     names: list[str]  # also of the columns that were not asked for
     errors: dict[int, str] = field(default_factory=dict)  # by index, the records that could not be read
     first_row: int = 0
     file_bytes: float = 0  # how much of the stored file these records stand for
+
+    def slices(self, size: int) -> Iterator["Block"]:
+        """Consecutive blocks of at most so many records."""
+        for start in range(0, self.size, size):
+            count = min(size, self.size - start)
+            yield replace(
+                self,
+                size=count,
+                columns={name: _slice(column, start, count) for name, column in self.columns.items()},
+                errors={at - start: error for at, error in self.errors.items() if 0 <= at - start < count},
+                first_row=self.first_row + start,
+                file_bytes=self.file_bytes * count / self.size,
+            )
 
     def column(self, name: str) -> Column | None:
         """The column of this name, in any case of letters. Where records spell it differently, the exact name wins."""
@@ -68,8 +80,13 @@ class Block:
         try:
             return column[index].as_py()
         except (ValueError, OverflowError) as error:
-            self.errors[index] = f"row {self.first_row + index} of {self.file.source} cannot be read: {error}"
+            self.errors[index] = f"row {self.first_row + index} of {self.source} cannot be read: {error}"
             return None
+
+
+def _slice(column: Column, start: int, count: int) -> Column:
+    cells = column[start : start + count]
+    return cells if isinstance(cells, list) else pa.concat_arrays([cells])  # a view would pickle all of its array
 
 
 def _times_as_numbers(kind: pa.DataType) -> pa.DataType:

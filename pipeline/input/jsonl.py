@@ -163,7 +163,7 @@ def _struct_depth(kind: pa.DataType) -> int:
 
 def _from_table(file: InputFile, table: pa.Table) -> Block:
     columns = {name: table[name].combine_chunks() for name in table.column_names}
-    return Block(file, len(table), columns, table.column_names)
+    return Block(file.source, len(table), columns, table.column_names)
 
 
 def _records(chunk: Chunk) -> Iterator[tuple[int, bytes]]:
@@ -182,7 +182,7 @@ def _parse_each_line(chunk: Chunk, wanted: Collection[str] | None) -> Block:
             records.append({})
     names = list(dict.fromkeys(key for record in records for key in record))
     columns: dict[str, Column] = {name: [record.get(name) for record in records] for name in among(names, wanted)}
-    return Block(chunk.file, len(records), columns, names, errors)
+    return Block(chunk.file.source, len(records), columns, names, errors)
 
 
 def _parse_line(line: bytes) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def read_parquet(
     for group in _groups(batches, sizes):
         rows = sum(map(len, group))
         arrays = {name: pa.concat_arrays([batch[name] for batch in group]) for name in wanted}
-        yield Block(file, rows, arrays, names, file_bytes=file.size * rows / parquet.metadata.num_rows)
+        yield Block(file.source, rows, arrays, names, file_bytes=file.size * rows / parquet.metadata.num_rows)
 
 
 def has_long_integers(parquet: pq.ParquetFile, name: str) -> bool:

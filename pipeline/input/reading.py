@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -21,7 +21,7 @@ _FIRST_BLOCK_BYTES = (128 << 10, 256 << 10, 512 << 10, 1 << 20)  # small, so tha
 
 
 def read_blocks(
-    files: Iterable[InputFile],
+    files: Sequence[InputFile],
     columns: Collection[str] | None = None,
     span_of: Callable[[InputFile], range | None] = lambda file: None,
 ) -> Generator[Block, None, None]:
@@ -31,10 +31,11 @@ def read_blocks(
     """
     sizes = itertools.chain(_FIRST_BLOCK_BYTES, itertools.repeat(BLOCK_BYTES))
     pieces = (piece for file in files for piece in _read_pieces(file, sizes, columns, span_of(file)))
-    file, row = None, 0
+    by_source = {file.source: file for file in files}
+    source, row = None, 0
     for block in map_ahead(lambda piece: parse_chunk(piece, columns) if isinstance(piece, Chunk) else piece, pieces):
-        if block.file is not file:
-            file, row = block.file, (span_of(block.file) or range(0)).start
+        if block.source != source:
+            source, row = block.source, (span_of(by_source[block.source]) or range(0)).start
         block.first_row = row
         row += block.size
         if block.size:

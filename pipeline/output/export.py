@@ -149,7 +149,7 @@ def _match(
     numbers = {file.source: number for number, file in enumerate(files)}
     batch = next(results, None)
     for block in read_blocks(files, columns):
-        start = _places(numbers[block.file.source], block.first_row)
+        start = _places(numbers[block.source], block.first_row)
         while batch is not None and (end := np.searchsorted(batch["place"].to_numpy(), start + block.size)):
             yield Match(block, batch["place"].to_numpy()[:end] - start, batch.slice(0, end).drop_columns("place"))
             batch = batch.slice(end) if end < len(batch) else next(results, None)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 
 KEY = pa.schema([("source", pa.string()), ("row", pa.int64()), ("sample", pa.int32())])
+OVERFLOW = "_overflow"  # it goes with the copied columns, which `export` takes from the input itself
 
 _TOOL_CALL = pa.struct([("name", pa.string()), ("arguments", pa.string())])
 _TOKEN_LOGPROB = pa.struct([("id", pa.int32()), ("token", pa.string()), ("logprob", pa.float32())])
@@ -45,6 +46,10 @@ def result_schema(
     ]
     names = input_names(carried.names, ours=[*KEY.names, *(name for name, _ in generated)])
     return pa.schema([*KEY, *zip(names, carried.types, strict=True), *generated])
+
+
+def has_overflow(schema: pa.Schema, carried: Collection[str]) -> bool:
+    return OVERFLOW in schema.names and OVERFLOW not in carried
 
 
 def generated_fields(schema: pa.Schema) -> list[pa.Field]:

@@ -49,12 +49,11 @@ def test_a_dry_run_shows_the_columns_that_a_run_writes(run_job, write_input):
     assert "  id: int64\n  _overflow: string\n" in shown
 
 
-def test_batch_lines_beyond_the_sample_are_refused(run_job, write_input):
-    line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": {"input": [1, 2]}}
-    path = write_input("in.jsonl", [*ROWS, line])
-    assert run_job(path, "--dry-run").code == 2
-    outcome = run_job(path)
-    assert outcome.code == 2 and "OpenAI Batch lines" in outcome.text
+def test_batch_lines_beyond_the_sample_are_answered(run_job, write_input):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": [1, 2], "n": 2}}
+    outcome = run_job(write_input("in.jsonl", [*ROWS, line]))
+    assert (outcome.code, outcome.column("finish_reason")) == (0, ["stop"] * 302)
+    assert outcome.column("_overflow")[-1] == '{"custom_id": "a"}' and "embedding" in outcome.table.column_names
 
 
 def test_a_run_stopped_before_the_input_is_counted_keeps_its_work(run_job, write_input, monkeypatch):

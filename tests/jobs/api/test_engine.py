@@ -20,8 +20,8 @@ import pytest
 import batchgen
 from batchgen.engine.request import Sampling
 from batchgen.jobs.api.keywords import CALL_KEYWORDS, with_keywords
-from batchgen.jobs.channel import Channel
 from batchgen.jobs.options import Options
+from batchgen.pipeline.channel import Channel
 from batchgen.pipeline.processes import STOP_SIGNALS
 from batchgen.pipeline.settings import checked
 from tests import standin

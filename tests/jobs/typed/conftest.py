@@ -10,7 +10,6 @@ from batchgen.jobs.options import Options
 from batchgen.jobs.plan import make_plan
 from batchgen.pipeline.input.files import find_inputs
 from batchgen.pipeline.job_input import JobInput
-from batchgen.pipeline.rows import RowMaker
 from tests.engine.tiny import save_tiny_model
 from tests.jobs.typed.reference import THINKING_TEMPLATE, Reference
 
@@ -67,7 +66,7 @@ def rows_of(write_input, cached_tokenizers):
     def make(model, records, **options):
         plan = make_plan(Options((str(write_input("rows.jsonl", records)),), model=str(model), **options))
         job_input = JobInput(find_inputs(plan.options.inputs).files, plan.rows, None)
-        arrivals = job_input.arrivals(RowMaker(plan.model, plan.rows, datetime.now()), lambda: None, print)
+        arrivals = job_input.arrivals(plan.model, datetime.now(), lambda: None, print)
         return [row for arrival in arrivals for row in arrival.rows]
 
     return make
