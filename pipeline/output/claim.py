@@ -58,14 +58,14 @@ class Claim:
         self.shard = shard
         self.share = shard.name if shard else _TURN
         self.holder = Holder(secrets.token_hex(8), socket.gethostname(), _pid_space(), os.getpid(), time.time())
-        self._number = self._take()
+        self._number, self.predecessor = self._take()
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="batchgen-claim", daemon=True)
         self._heart.start()
 
-    def confirm(self, patience: float) -> None:
+    def confirm(self, patience: float = 10.0) -> None:
         """Raises if another run took over, as it may while this one is suspended or cut off from the store."""
-        if max(_numbers(self._store.with_patience(patience), self.share), default=None) != self._number:
+        if not self._is_ours(self._store.with_patience(patience)):
             raise taken_over(self._store)
 
     def release(self, seconds: float) -> None:
@@ -73,7 +73,12 @@ class Claim:
         self._released.set()
         self._heart.join(seconds)
 
-    def _take(self) -> int:
+    def _is_ours(self, store: Store) -> bool:
+        """The number alone does not tell, since numbers start again in a folder that was removed."""
+        holder = last_claim(store, self.share)[1]
+        return holder is not None and holder.run == self.holder.run
+
+    def _take(self) -> tuple[int, Holder | None]:
         while True:
             last, holder = last_claim(self._store, self.share)
             if holder and holder.is_live():
@@ -94,14 +99,14 @@ class Claim:
                 raise BatchgenError(f"{self._store.name} ignores conditional writes, so runs could repeat rows there.")
             for number in sorted(numbers)[:-1]:
                 self._store.remove(_claim_name(self.share, number))
-            return last + 1
+            return last + 1, holder
 
     def _beat(self) -> None:
         released = False
         while not released:
             released = self._released.wait(HEARTBEAT_SECONDS)
             with contextlib.suppress(BatchgenError):  # a store that stays down is reported by the next commit
-                if self._number in _numbers(self._store, self.share):  # do not bring back a folder that was deleted
+                if self._is_ours(self._store):
                     self._store.replace(_claim_name(self.share, self._number), self._record(released))
 
     def _record(self, released: bool = False) -> bytes:

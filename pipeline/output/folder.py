@@ -119,7 +119,7 @@ def open_output(
         with in_turn(store, shard, stopping), contextlib.ExitStack() as unless_refused:
             claim = Claim(store, shard)
             unless_refused.callback(lambda: claim.release(seconds=0.5 if stopping() else 5.0))
-            has_peers = meet_peers(store, shard, overwrite)
+            has_peers = meet_peers(store, claim, shard, overwrite)
             manifest, parts = _prepare(store, claim, overwrite, has_peers)
             scan = functools.cache(lambda: Finished(store, parts, retry_errors))  # slow, so seldom within the turn
 
@@ -149,12 +149,13 @@ def _refuse_foreign_data(store: Store) -> None:
 
 
 def _prepare(store: Store, claim: Claim, overwrite: bool, has_peers: bool) -> tuple[Manifest, list[str]]:
-    store.remove_unfinished(f"part-{claim.share}-" if has_peers else "part-")
+    if not has_peers:
+        store.remove_unfinished("part-")
     parts = list_parts(store)
     if overwrite:
         in_parallel(store.remove, parts)  # before the manifest, so that a kill leaves a job that can be resumed
     else:
-        manifest = Manifest(store)
+        manifest = Manifest(store, claim.confirm)
         if parts and not manifest.exists:
             raise BatchgenError(
                 f"{store.name} holds results, but {STATE_FOLDER}/manifest.json is missing. "
@@ -164,4 +165,4 @@ def _prepare(store: Store, claim: Claim, overwrite: bool, has_peers: bool) -> tu
             return manifest, parts
     # With no result to disagree with, what an earlier run meant to do binds nobody.
     remove_manifest(store)
-    return Manifest(store), []
+    return Manifest(store, claim.confirm), []

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.input.identity import same_contents
-from batchgen.pipeline.output.store import Store, in_parallel
+from batchgen.pipeline.output.store import Check, Store, in_parallel
 from batchgen.pipeline.shard import WHOLE_JOB, Shard, all_shards
 
 FORMAT_VERSION = 1
@@ -33,8 +33,9 @@ class InputRecord:
 
 
 class Manifest:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, check: Check = lambda: None) -> None:
+        """`check` comes before each new entry, and may raise to prevent it."""
+        self._store, self._check = store, check
         self._entries = 0
         self.settings: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}  # settings that are known only once the model has loaded
@@ -148,7 +149,7 @@ class Manifest:
     def _append(self, make_entry: Callable[[], dict[str, Any]]) -> None:
         while any((entry := make_entry()).values()):
             data = json.dumps(entry, indent=1).encode()
-            if self._store.create(_entry_name(self._entries), data):
+            if self._store.create(_entry_name(self._entries), data, self._check):
                 self._apply(data)
                 return
             self._read_new_entries()

@@ -15,6 +15,7 @@ from batchgen.pipeline.retries import may_pass_remotely, patiently
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Check = Callable[[], None]
 
 # fsspec's own `mode="create"` looks and then writes. These file systems replace it with a conditional request.
 _OBJECT_STORES = {"s3", "gs"}
@@ -26,6 +27,8 @@ class MissingFile(BatchgenError):
 
 class Store(ABC):
     """Names are relative to the folder. Every failure is a `BatchgenError` that names the file."""
+
+    can_cancel_writes: bool  # whether `remove_unfinished` stops another process's write
 
     def __init__(self, location: Location, patience: float = 10.0) -> None:
         self._location = location
@@ -55,12 +58,15 @@ class Store(ABC):
 
         return self._attempt("read", name, read)
 
-    def create(self, name: str, data: bytes) -> bool:
-        """Writes a file unless there is one. Says whether the file now holds `data`."""
+    def create(self, name: str, data: bytes, check: Check = lambda: None) -> bool:
+        """Writes a file unless there is one. Says whether the file now holds `data`.
+
+        `check` may raise to prevent the write. In a folder, so does a `remove_unfinished` at any time after it.
+        """
 
         def create(path: str) -> bool:
             try:
-                self._write(path, data, exclusive=True)
+                self._write(path, data, check, exclusive=True)
             except FileExistsError:
                 # The file may be our own, from a request whose answer got lost and that was sent again.
                 return bool(self._fs.cat_file(path) == data)
@@ -68,15 +74,15 @@ class Store(ABC):
 
         return self._attempt("write", name, create)
 
-    def replace(self, name: str, data: bytes) -> None:
-        self._attempt("write", name, lambda path: self._write(path, data, exclusive=False))
+    def replace(self, name: str, data: bytes, check: Check = lambda: None) -> None:
+        self._attempt("write", name, lambda path: self._write(path, data, check, exclusive=False))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(MissingFile):
             self._attempt("remove", name, self._fs.rm_file)
 
     def remove_unfinished(self, prefix: str) -> None:
-        """Removes what killed writers left of the files whose names start with `prefix`."""
+        """Removes what killed or suspended writers have begun of the files whose names start with `prefix`."""
         for name in self.names():
             if name.startswith(f".{prefix}") and name.endswith(".tmp"):
                 self.remove(name)
@@ -85,6 +91,8 @@ class Store(ABC):
         path = f"{self._root}/{name}".rstrip("/") or "/"
         try:
             return patiently(lambda: action(path), self._patience, self._may_pass)
+        except BatchgenError:  # of a `check`
+            raise
         except Exception as error:  # each store's client has errors of its own
             kind = MissingFile if isinstance(error, FileNotFoundError) else BatchgenError
             raise kind(f"Cannot {verb} {self.name}/{name}: {describe(error)}") from None
@@ -93,17 +101,19 @@ class Store(ABC):
     def _list(self, path: str) -> list[str]: ...
 
     @abstractmethod
-    def _write(self, path: str, data: bytes, exclusive: bool) -> None: ...
+    def _write(self, path: str, data: bytes, check: Check, exclusive: bool) -> None: ...
 
     @abstractmethod
     def _may_pass(self, error: Exception) -> bool: ...
 
 
 class LocalStore(Store):
+    can_cancel_writes = True
+
     def _list(self, path: str) -> list[str]:
         return os.listdir(path)
 
-    def _write(self, path: str, data: bytes, exclusive: bool) -> None:
+    def _write(self, path: str, data: bytes, check: Check, exclusive: bool) -> None:
         folder, name = os.path.split(path)
         if not os.path.lexists(folder):
             os.makedirs(folder, exist_ok=True)
@@ -114,10 +124,14 @@ class LocalStore(Store):
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the name on an empty file
+            check()
             if exclusive:
                 _link(temporary, path)
             else:
                 os.replace(temporary, path)
+        except FileNotFoundError:
+            check()  # it knows better why the file was removed
+            raise
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
@@ -137,10 +151,13 @@ def _link(temporary: str, path: str) -> None:
 
 
 class ObjectStore(Store):
+    can_cancel_writes = False
+
     def _list(self, path: str) -> list[str]:
         return [name.rpartition("/")[2] for name in self._fs.ls(path, detail=False)]
 
-    def _write(self, path: str, data: bytes, exclusive: bool) -> None:
+    def _write(self, path: str, data: bytes, check: Check, exclusive: bool) -> None:
+        check()
         # Not `open`: closing a file finishes its upload, even after an exception.
         try:
             self._fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
@@ -151,7 +168,7 @@ class ObjectStore(Store):
             raise
 
     def _may_pass(self, error: Exception) -> bool:
-        return may_pass_remotely(error)
+        return may_pass_remotely(error) and not isinstance(error, BatchgenError)
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -122,6 +123,7 @@ class _OpenParts:
 
     def __init__(self, store: Store, claim: Claim, finished: Finished, schema: pa.Schema) -> None:
         self._store, self._claim, self._finished, self._schema = store, claim, finished, schema
+        self._confirm = partial(claim.confirm, OUTAGE_SECONDS)
         self._started = time.time()
         self._number = next_part_number(finished.footers, claim.share)
         self._encoders: dict[bool, PartEncoder] = {}  # by whether they hold errors
@@ -164,10 +166,9 @@ class _OpenParts:
         name = part_name(self._claim.share, self._number)
         footer = Footer(part.totals, self._claim.holder.run, self._started, time.time())
         data = part.finish(footer)
-        self._claim.confirm(OUTAGE_SECONDS)
-        # A run can lose its claim between that check and this write. Its successor then wants the same number, so
-        # only one of the two commits, and no row is repeated.
-        if not self._store.create(name, data):
+        # A run can lose its claim between the check and the write. Its successor then cancels the write or takes the
+        # name, so no row is repeated.
+        if not self._store.create(name, data, self._confirm):
             raise taken_over(self._store)
         self._number += 1
         self._finished.footers[name] = footer
@@ -183,7 +184,6 @@ class _OpenParts:
                 part.add(replace_rows(old, pa.concat_tables(tables)))
                 footer = Footer(part.totals, old_footer.run, old_footer.started, old_footer.committed)
                 data = part.finish(footer)
-                self._claim.confirm(OUTAGE_SECONDS)
-                self._store.replace(name, data)
+                self._store.replace(name, data, self._confirm)
             self._finished.footers[name] = footer
         self._replacing_bytes = 0

@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 import signal
-import sys
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -14,17 +13,6 @@ import pytest
 
 from tests import standin
 from tests.jobs.launch import SLOW, Job, ended
-
-# By then the task has checked its claim.
-FREEZE_BEFORE_A_PART = """
-import itertools, os, runpy, signal, sys
-count = itertools.count()
-def hook(event, arguments):
-    if event == "open" and "/.part-" in str(arguments[0]) and not next(count):
-        signal.raise_signal(signal.SIGSTOP)
-sys.addaudithook(hook)
-runpy.run_module("tests.standin", run_name="__main__")
-"""
 
 
 @pytest.fixture
@@ -110,25 +98,11 @@ def test_a_suspended_task_commits_nothing_once_another_count_has_run(job, single
         task.send_signal(signal.SIGSTOP)
         silence(job, "1of2")
         job.run()
-        assert not pq.read_metadata(max(job.output.glob("part-1of2-*"))).num_rows  # the name that it would write next
         task.send_signal(signal.SIGCONT)
         ended(task, 75)
     assert job.complete_results() == single
     job.command("export", "out", "all.parquet")
     assert len(pd.read_parquet(job.folder / "all.parquet")) == job.size
-
-
-def test_a_task_suspended_in_the_first_commit_of_all_repeats_nothing(job, single):
-    def launcher(*arguments):
-        return [sys.executable, "-c", FREEZE_BEFORE_A_PART, *map(str, arguments)]
-
-    with job.started("--shard", "1/2", launcher=launcher) as task:
-        os.waitpid(task.pid, os.WUNTRACED)
-        silence(job, "1of2")
-        job.run()
-        task.send_signal(signal.SIGCONT)
-        ended(task, 75)
-    assert job.complete_results() == single
 
 
 def test_a_shard_without_rows_succeeds(run_job, write_input):

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,8 @@ from batchgen.pipeline.output import claim, writer
 from batchgen.pipeline.output.folder import open_output
 from batchgen.pipeline.output.manifest import InputRecord, Manifest
 from batchgen.pipeline.output.schema import input_names, result_schema
-from batchgen.pipeline.output.store import LocalStore, open_store
-from batchgen.pipeline.shard import WHOLE_JOB
+from batchgen.pipeline.output.store import open_store
+from batchgen.pipeline.shard import WHOLE_JOB, Shard
 
 SCHEMA = result_schema(pa.schema([]))
 SETTINGS = {"model": "m", "sampling": {"temperature": 0.5, "stop": ("a",)}}
@@ -104,16 +105,16 @@ def test_a_6_mb_result_survives_a_resume(tmp_path):
 
 @pytest.fixture
 def held_commits(monkeypatch):
-    """Holds the first write of a part until `proceed` is set."""
-    entered, proceed, write = threading.Event(), threading.Event(), LocalStore._write
+    """Holds the first commit, just after its claim was checked, until `proceed` is set."""
+    entered, proceed, confirm = threading.Event(), threading.Event(), claim.Claim.confirm
 
-    def slow_write(self, path, data, exclusive):
-        if path.endswith(".parquet") and not entered.is_set():
+    def slow_confirm(self, *patience):
+        confirm(self, *patience)
+        if threading.current_thread().name == "batchgen-writer" and not entered.is_set():
             entered.set()
             proceed.wait(60)
-        write(self, path, data, exclusive)
 
-    monkeypatch.setattr(LocalStore, "_write", slow_write)
+    monkeypatch.setattr(claim.Claim, "confirm", slow_confirm)
     yield entered, proceed
     proceed.set()
 
@@ -149,6 +150,42 @@ def test_a_run_that_loses_its_claim_in_mid_commit_repeats_no_row(tmp_path, monke
         run(tmp_path, results([("a", 0, 0)]))
         proceed.set()
     assert stored(tmp_path) == [("a", 0, 0, "stop")]
+
+
+@pytest.mark.parametrize(
+    ("place", "change"),
+    [*(("folder", change) for change in ("overwrite", "removed", "0/2", "1/2")), ("s3", "0/2"), ("s3", "1/2")],
+)
+def test_a_suspended_commit_never_lands_after_others_have_run(
+    tmp_path, monkeypatch, held_commits, request, place, change
+):
+    entered, proceed = held_commits
+    out = tmp_path / "out" if place == "folder" else f"{request.getfixturevalue('server').new_bucket(monkeypatch)[1]}/o"
+    suspended = open_output(out, SETTINGS, INPUTS, shard=Shard(1, 2))
+    with pytest.raises(RunAgainLater, match="took it over"), suspended as output:
+        output.start_writing(output.remember_schema(SCHEMA), commit_every=0).add(results([("a", 0, 0)]))
+        entered.wait()
+        monkeypatch.setattr(claim, "EXPIRY_SECONDS", 0)
+        if change == "removed":
+            shutil.rmtree(out)
+        elif change != "overwrite":
+            run(out, shard=Shard.parse(change))  # it finds the task silent, and commits nothing
+        run(out, results([("a", 0, 0)]), overwrite=change == "overwrite")
+        proceed.set()
+    with pytest.raises(RunAgainLater, match="took it over"):
+        output.record_rows({"a": 1})
+    assert run(out).totals().results == 1
+
+
+def test_a_claim_in_a_folder_made_anew_is_not_the_old_one(tmp_path):
+    old = claim.Claim(open_store(tmp_path / "out"), WHOLE_JOB)
+    shutil.rmtree(tmp_path / "out")
+    new = claim.Claim(open_store(tmp_path / "out"), WHOLE_JOB)
+    with pytest.raises(RunAgainLater):
+        old.confirm(0)
+    old.release(seconds=60)
+    assert claim.last_claim(open_store(tmp_path / "out"), WHOLE_JOB.name)[1].run == new.holder.run
+    new.release(seconds=60)
 
 
 def test_of_many_runs_at_once_one_gets_the_claim(tmp_path):
