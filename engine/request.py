@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+FP8_BLOCK = 128  # rows and columns that share a scale in a block-scaled checkpoint
+
 
 class EngineError(Exception):
     """A failure whose message tells the user what to do."""
@@ -24,6 +26,9 @@ class EngineOptions:
     speculate: bool = True
     draft: str | None = None  # an EAGLE head, by Hugging Face name or folder
     random_weights: bool = False
+    quantize: str | None = None  # fp8, for the weights and activations of the layers' products
+    kv_dtype: str | None = None  # fp8; as `dtype` by default
+    trust_remote_code: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,23 +3,22 @@
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 import torch
 
-from batchgen.engine.attention.attention import Attention
 from batchgen.engine.constraints.grammars import Grammars
+from batchgen.engine.kernels.arguments import FP8
 from batchgen.engine.loop import Loop
 from batchgen.engine.model.decoder import Decoder
+from batchgen.engine.model.families import Config, beyond_fused, text_config
 from batchgen.engine.model.files import fetch_weights, read_config, read_tokenizer
+from batchgen.engine.model.fp8 import check_device
 from batchgen.engine.model.group import ALONE, Group
-from batchgen.engine.model.rope import rope_table
-from batchgen.engine.model.shape import Shape
-from batchgen.engine.model.weights import Weights
+from batchgen.engine.model.model import Model
 from batchgen.engine.request import EngineError, EngineInfo, EngineOptions
 from batchgen.engine.runner.costs import measure_costs
 from batchgen.engine.runner.runner import Runner, device_errors
-from batchgen.engine.runner.sizing import choose_limits, choose_num_slots
+from batchgen.engine.runner.sizing import divide_memory, make_runner
 from batchgen.engine.runner.warm_up import capture_graphs, warm_up
 from batchgen.engine.speculation.head import Head
 from batchgen.engine.speculation.head_config import read_head_config
@@ -36,9 +35,9 @@ def start_engine(options: EngineOptions, group: Group = ALONE) -> Loop:
     device = choose_device(options.device, group.rank)
     dtype = _choose_dtype(options.dtype, device, config)
     with device_errors():
-        decoder = _load_decoder(options, config, device, dtype, group)
+        model = _load_model(options, config, device, dtype, group)
         group.join(device)
-        runner = start_runner(decoder, load_head(draft, decoder) if draft else None, options)
+        runner = start_runner(model, load_head(draft, model) if draft and not model.recurrence else None, options)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     limits = runner.limits
     info = EngineInfo(name, str(dtype).removeprefix("torch."), limits.max_context, limits.num_slots)
@@ -71,35 +70,40 @@ def choose_device(name: str, rank: int = 0) -> torch.device:
     return device
 
 
-def _choose_dtype(name: str, device: torch.device, config: dict[str, Any]) -> torch.dtype:
+def _choose_dtype(name: str, device: torch.device, config: Config) -> torch.dtype:
     if name != "auto":
         return DTYPES[name]
     if device.type == "cpu":
         return torch.float32
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    saved_as = config.get("dtype") or config.get("torch_dtype")
+    saved_as = config.get("dtype") or config.get("torch_dtype") or text_config(config).get("dtype")
     return torch.bfloat16 if has_bfloat16 and saved_as != "float16" else torch.float16
 
 
-def _load_decoder(
-    options: EngineOptions, config: dict[str, Any], device: torch.device, dtype: torch.dtype, group: Group
-) -> Decoder:
-    shape = Shape.of(config)
-    weights = Weights(shape, device, dtype, group)  # before the download, so that too large a model fails early
-    weights.randomize() if options.random_weights else weights.load(fetch_weights(options))
-    rope = rope_table(config, shape.head_dim, options.max_context or config["max_position_embeddings"], device)
+def _load_model(
+    options: EngineOptions, config: Config, device: torch.device, dtype: torch.dtype, group: Group
+) -> Model:
     kernels = import_module(f"batchgen.engine.kernels.{'on_gpu' if device.type == 'cuda' else 'twins'}")
-    return Decoder(weights, rope, kernels, group)
+    if not beyond_fused(config):
+        return Decoder(options, config, torch.empty(0, device=device, dtype=dtype), kernels, group)
+    from batchgen.engine.model.hosted.load import load_hosted  # transformers' model code takes seconds to import
+
+    return load_hosted(options, device, dtype, kernels)
 
 
-def start_runner(decoder: Decoder, head: Head | None, options: EngineOptions) -> Runner:
-    like = decoder.weights.norm
-    attention = Attention(decoder.shape, like.device, like.dtype, decoder.kernels)
-    runner = Runner(decoder, attention, choose_limits(decoder, attention, options.speculate), head)
-    num_slots = choose_num_slots(runner, warm_up(runner) if like.is_cuda else 0, options.kv_tokens)
-    runner.allocate_slots(decoder.group.least(num_slots, like.device))
+def start_runner(model: Model, head: Head | None, options: EngineOptions) -> Runner:
+    like = model.embedding
+    if options.kv_dtype:
+        check_device(like.device)
+    # A recurrent state cannot take back a rejected draft.
+    speculate = options.speculate and not model.recurrence
+    runner = make_runner(model, head, FP8 if options.kv_dtype else like.dtype, speculate)
+    num_slots, num_states = divide_memory(runner, warm_up(runner) if like.is_cuda else 0, options.kv_tokens)
+    runner.allocate_slots(model.group.least(num_slots, like.device))
+    if num_states:
+        runner.allocate_states(model.group.least(num_states, like.device))
     if like.is_cuda:
         capture_graphs(runner)
-    if options.speculate:
+    if speculate:
         runner.limits = replace(runner.limits, costs=measure_costs(runner))
     return runner

@@ -23,6 +23,7 @@ MAX_MATCH = 8  # lookup compares this many of a row's last tokens with its earli
 NUM_MATCH_KINDS = 2 * (MAX_MATCH + 1)  # a match's length in the row's own text, or that much more in other outputs
 NOT_FINITE = -1  # sampled in place of a token when the logits hold NaN or infinity
 OWN_PART = -1
+NUM_LEVELS = 4  # of a step's segments
 FREE = -1  # in place of a given token or of a mask
 
 
@@ -57,6 +58,19 @@ class Draw(IntEnum):
     TABLE = 3
     NUM_DRAFTS = 4
     SURE = 5  # 1 for a row with a guide, whose drafts are given tokens and always accepted
+
+
+class Segment(IntEnum):
+    """Columns of `Plan.segments`: neighbouring tokens of one row, which take a recurrent state to another.
+
+    State 0 is that before any token. The device rows' states come next, by row, and then the snapshots.
+    """
+
+    FIRST_TOKEN = 0
+    NUM_TOKENS = 1
+    SOURCE = 2
+    TARGET = 3
+    LEVEL = 4  # above that of the step's segment that writes its source, if there is one
 
 
 class DraftRow(IntEnum):
@@ -110,6 +124,7 @@ class Limits:
     speculate: bool
     has_output_head: bool  # without one it can only embed
     draft_item_tokens: int = 0  # as item_tokens, if there is a draft head
+    num_snapshots: int = 0  # recurrent states besides the rows' own; none unless the model has such layers
     costs: Costs = Costs()
 
 
@@ -131,6 +146,7 @@ class Plan:
     tokens: Ints  # [tokens, Token]
     items: Ints  # [items, Item] the longest first
     chunks: Ints  # [chunks, Item] long runs of one prompt's tokens, for which the runner has a faster kernel
+    segments: Ints  # [segments, Segment] by level, then the longest first
     draws: Ints  # [draws, Draw]
     drafting: Drafting | None
     finished: Ints  # outputs that have ended, end to end, for lookup to draw on

@@ -9,6 +9,7 @@ import threading
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from batchgen.engine.model.families import beyond_fused
 from batchgen.engine.model.files import read_config
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import EngineError, EngineOptions
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
 def start_ranks(size: int, options: EngineOptions) -> "Loop":
     if sys.platform != "linux":
         raise EngineError("--tensor-parallel needs Linux")
-    Shape.of(read_config(options)).split(size)  # a model that cannot be split is refused once, not by every rank
+    # A model that cannot be split is refused once, not by every rank.
+    if reason := beyond_fused(config := read_config(options)):
+        raise EngineError(f"--tensor-parallel needs the fused decoder, which does not take {reason}; leave it out")
+    Shape.of(config).split(size)
     # A file with no name leaves nothing behind, however this process ends.
     place = f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}"
     others = [EngineProcess(options, partial(_start_rank, rank, size, place)) for rank in range(1, size)]

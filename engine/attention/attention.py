@@ -1,26 +1,60 @@
-"""One layer's attention: the items, the long chunks, then the merge."""
+"""The KV memory, and each layer's attention over it: the items, the long chunks, then the merge."""
 
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from batchgen.engine.attention.chunks import ChunkAttention
-from batchgen.engine.attention.tiles import choose_tile
-from batchgen.engine.kernels.arguments import Batch
-from batchgen.engine.model.shape import Shape
+from batchgen.engine.attention.heads import Heads
+from batchgen.engine.attention.tiles import choose_tiles
+from batchgen.engine.kernels.arguments import Batch, Parts
 
 
 class Attention:
-    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype, kernels: ModuleType) -> None:
-        self._kernels = kernels
-        self._tile, self.parallel_items = choose_tile(shape, device, dtype)
-        self.item_tokens = self._tile.wide // (shape.heads // shape.kv_heads)
-        self.chunks = ChunkAttention(shape, device, dtype)
+    def __init__(
+        self, layers: Sequence[Heads], like: Tensor, kv_dtype: torch.dtype, kernels: ModuleType, num_parts: int
+    ) -> None:
+        """num_parts: the most that a step has, with its tokens' own."""
+        self._layers, self._like, self._kv_dtype, self._kernels = layers, like, kv_dtype, kernels
+        self._tiles, self.item_tokens, self.parallel_items = choose_tiles(layers, like, kv_dtype)
+        self.chunks = ChunkAttention(layers, like)
+        self.slot_bytes = sum(heads.kv_size for heads in layers) * kv_dtype.itemsize
+        # The layers take turns in the same memory.
+        values = like.new_zeros(num_parts * max(heads.count * heads.dim for heads in layers))
+        log_sums = like.new_zeros(num_parts * max(heads.count for heads in layers), dtype=torch.float32)
+        self._parts = [
+            Parts(
+                values[: num_parts * heads.count * heads.dim].view(num_parts, heads.count, heads.dim),
+                log_sums[: num_parts * heads.count].view(num_parts, heads.count),
+            )
+            for heads in layers
+        ]
+        self.allocate_slots(0)
 
-    def __call__(self, batch: Batch, chunks: list[list[int]], q: Tensor, cache: Tensor) -> None:
-        """q: [tokens, heads, head_dim]. The result is the start of `batch.parts`."""
-        self._kernels.attend(q, cache, batch, self._tile)
-        if chunks:
-            self.chunks(q, cache, batch, chunks)
-        self._kernels.merge(batch)
+    @property
+    def last_result(self) -> Tensor:
+        """[at least the step's tokens, heads, dim]"""
+        return self._parts[-1].values
+
+    def allocate_slots(self, num_slots: int) -> None:
+        self.caches: list[Tensor] = []  # by layer: [slots, kv heads, 2, dim]
+        for heads in self._layers:
+            size = num_slots + 1, heads.kv_count, 2, heads.dim
+            own = heads.reads is None
+            self.caches.append(
+                self._like.new_empty(size, dtype=self._kv_dtype) if own else self.caches[heads.reads or 0]
+            )
+
+    def __call__(self, layer: int, q: Tensor, batch: Batch, sinks: Tensor | None = None) -> Tensor:
+        """The step's keys and values are in the cache already. The next call overwrites the result.
+
+        q: [tokens, heads, dim], contiguous within a token; sinks: [heads]; the result: as q, and contiguous.
+        """
+        cache, parts = self.caches[layer], self._parts[layer]
+        self._kernels.attend(q, cache, batch, parts, self._layers[layer], self._tiles[layer])
+        if batch.chunks:
+            self.chunks(q, cache, batch, parts.values)
+        self._kernels.merge(batch, parts, sinks)
+        return parts.values[: len(q)]

@@ -1,15 +1,12 @@
-"""Long prefill chunks through FlashInfer, which compiles in the background while Triton does the work."""
+"""Long prefill chunks through FlashInfer."""
 
-import logging
-import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from batchgen.engine.attention.background import BackgroundKernel, Kernel
+from batchgen.engine.attention.heads import Heads
 from batchgen.engine.kernels.arguments import Batch
-from batchgen.engine.model.shape import Shape
 from batchgen.engine.step import Ints
 
 # Importing FlashInfer stalls the steps for about a second. It begins once the tokens that lay this far from their
@@ -19,51 +16,36 @@ MIN_CHUNK = 3500 * 3500  # tokens times positions; below this, copying the keys 
 
 
 class ChunkAttention:
-    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-        self._prefill: Callable[..., Tensor] | None = None
-        # A daemon, so that a job which ends first does not wait for the compiler.
-        self._loader = threading.Thread(target=self._load, args=(shape, device, dtype), daemon=True)
-        self._untried = device.type == "cuda" and dtype.itemsize == 2 and shape.head_dim in (64, 128, 256)
-        self._long_tokens_left = WORTH_IMPORTING / (shape.layers * shape.heads * shape.head_dim)
+    def __init__(self, layers: Sequence[Heads], like: Tensor) -> None:
+        self._heads, self._like = layers[0], like
+        heads = self._heads
+        # Each feature would be one more kernel to compile.
+        plain = set(layers) == {Heads(heads.count, heads.kv_count, heads.dim, heads.scale)}
+        worth = WORTH_IMPORTING / (len(layers) * heads.count * heads.dim)
+        usable = plain and like.itemsize == 2 and heads.dim in (64, 128, 256)
+        self.library = BackgroundKernel(self._load, like.device, worth, usable)
 
     @property
     def min_chunk(self) -> int | None:
-        return MIN_CHUNK if self._prefill else None
+        return MIN_CHUNK if self.library.kernel else None
 
     def notice(self, offsets: Ints) -> None:
         """offsets: of a step's tokens, from the last of their prompt."""
-        if self._untried:
-            self._long_tokens_left -= int((offsets < -LONG_PROMPT).sum())
-            if self._long_tokens_left < 0:
-                self.prepare()
+        self.library.notice(int((offsets < -LONG_PROMPT).sum()))
 
-    def prepare(self, wait: bool = False) -> None:
-        if self._untried:
-            self._untried = False
-            self._loader.start()
-        if wait and self._loader.is_alive():
-            self._loader.join()
-
-    def __call__(self, q: Tensor, cache: Tensor, batch: Batch, chunks: list[list[int]]) -> None:
-        assert self._prefill
-        for first, count, table, start, end, _ in chunks:
+    def __call__(self, q: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
+        prefill = self.library.kernel
+        assert prefill
+        for first, count, table, start, end, _ in batch.chunks:
             # Copying the keys out costs little beside the products, and FlashInfer is fastest on contiguous ones.
-            k, v = cache.index_select(0, batch.table[table + start : table + end]).unbind(2)
-            batch.parts[first : first + count] = self._prefill(q[first : first + count], k, v, causal=True)
+            k, v = cache.index_select(0, batch.table[table + start : table + end]).to(q.dtype).unbind(2)
+            out[first : first + count] = prefill(
+                q[first : first + count], k, v, causal=True, sm_scale=self._heads.scale
+            )
 
-    def _load(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-        # The import holds the interpreter lock for seconds, and each step needs that lock back hundreds of times.
-        interval = sys.getswitchinterval()
-        sys.setswitchinterval(2e-5)
-        try:
-            from flashinfer import single_prefill_with_kv_cache
+    def _load(self) -> Kernel:
+        from flashinfer import single_prefill_with_kv_cache
 
-            with torch.cuda.device(device):
-                x = torch.zeros(128, 1, shape.head_dim, device=device, dtype=dtype)
-                single_prefill_with_kv_cache(x, x, x, causal=True)
-        except Exception as error:  # not installed, no nvcc, a failed compile: whichever it is, Triton goes on
-            logging.getLogger(__name__).info("Long prompts run on Triton, since FlashInfer did not load: %s", error)
-        else:
-            self._prefill = single_prefill_with_kv_cache
-        finally:
-            sys.setswitchinterval(interval)
+        x = self._like.new_zeros(128, 1, self._heads.dim)
+        single_prefill_with_kv_cache(x, x, x, causal=True)
+        return single_prefill_with_kv_cache  # type: ignore[no-any-return]

@@ -1,5 +1,8 @@
 """Compares the engine's logits with those of transformers."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from batchgen.engine.diagnostics.synthetic import complete
 from batchgen.engine.loop import Loop
+from batchgen.engine.model.files import fetch_weights
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.runner.runner import Launched, Runner
 from batchgen.engine.step import Draw, Extras, Ints, Limits, Plan
@@ -35,11 +39,11 @@ class Recorder:
         self.runner.launch_forward(plan)
 
     def launch_draws(self, draws: Ints, extras: Extras | None) -> Launched:
-        decoder, buffers, launched = self.runner.decoder, self.runner.buffers, self.runner.launch_draws(draws, extras)
-        hits, tokens = launched.wait().hits, draws[:, Draw.TOKEN].tolist()
-        if not tokens:
+        runner, buffers, launched = self.runner, self.runner.buffers, self.runner.launch_draws(draws, extras)
+        hits = launched.wait().hits
+        if not len(draws):
             return launched
-        logits = decoder.logits(decoder.finish(buffers.stream[tokens], buffers.parts[tokens]))
+        logits = runner.model.logits(runner.final_states(buffers.send(draws[:, Draw.TOKEN])))
         for (_, row, offset, _, num_drafts, _), num_hits, own in zip(draws.tolist(), hits, logits, strict=True):
             accepted = min(int(num_hits), num_drafts)
             if offset <= accepted:
@@ -60,6 +64,20 @@ def mixed_prompts(vocab_size: int, max_context: int) -> list[list[int]]:
     return [document + text(5) for document in documents for _ in range(8)] + [text(7) * 5]
 
 
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Model code that is first imported in here does without flash-linear-attention.
+
+    transformers would use it even on a CPU, and a reference should share no kernel with what it checks.
+    """
+    loaded = sys.modules.get("fla")
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        sys.modules.update(fla=loaded) if loaded else sys.modules.pop("fla")
+
+
 def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | None = None) -> dict[str, float]:
     """Relative errors against transformers in float32: the engine's, and transformers' own in the engine's precision.
 
@@ -67,9 +85,11 @@ def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | 
     """
     runner = loop.device
     assert isinstance(runner, Runner)
-    if runner.decoder.group.size > 1:
+    if runner.model.group.size > 1:
         raise EngineError("--check-logits runs on one rank; leave out --tensor-parallel")
-    runner.attention.chunks.prepare(wait=True)
+    for mixer in (runner.attention.chunks, runner.model.recurrence):
+        if mixer:
+            mixer.library.prepare(wait=True)
     prompts = prompts or mixed_prompts(runner.limits.vocab_size, runner.limits.max_context)
     recorder = Recorder(runner, runner.limits)
     outputs = complete(Loop(recorder, loop.info, loop.grammars), prompts, OUTPUT_TOKENS)
@@ -77,12 +97,21 @@ def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | 
     ours = [recorder.logits[i, len(prompts[i]) + j] for i, output in enumerate(outputs) for j in range(len(output))]
 
     device = runner.buffers.device
-    if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 5 * runner.decoder.weights.nbytes:
+    if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 5 * sum(
+        path.stat().st_size for path in fetch_weights(options)
+    ):
         device = torch.device("cpu")
 
     @torch.no_grad()
+    @plain_kernels()
     def reference(dtype: torch.dtype) -> Tensor:
-        model = AutoModelForCausalLM.from_pretrained(options.model, revision=options.revision, dtype=dtype).to(device)  # type: ignore[arg-type]
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model,
+            revision=options.revision,
+            dtype=dtype,
+            trust_remote_code=options.trust_remote_code,
+            attn_implementation="eager" if any(heads.cap for heads in runner.model.heads) else None,  # SDPA has no cap
+        ).to(device)  # type: ignore[arg-type]
         return torch.cat([
             model(torch.tensor([prompt + output[:-1]], device=device), logits_to_keep=len(output)).logits[0].cpu()
             for prompt, output in zip(prompts, outputs, strict=True)

@@ -6,12 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen.engine.kernels.arguments import Batch, TileShape
+from batchgen.engine.attention.heads import Heads
+from batchgen.engine.kernels.arguments import Batch, Parts, TileShape
 from batchgen.engine.step import OWN_PART, Item
 
 ITEM_WIDTH = tl.constexpr(len(Item))
 FIRST_TOKEN, NUM_TOKENS, TABLE, START, END, PART = (tl.constexpr(int(column)) for column in Item)
 OWN = tl.constexpr(OWN_PART)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -19,6 +21,7 @@ def _attend_tile(
     queries, head_cache, run, positions, first_parts, parts, log_sums, scale,
     first_token, num_tokens, start, end, part, kv_head,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    WINDOW: tl.constexpr, CAP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     lanes, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
@@ -26,6 +29,11 @@ def _attend_tile(
     tokens = first_token + tl.minimum(lanes // GROUP, num_tokens - 1)  # [BLOCK_M]
     heads = kv_head * GROUP + lanes % GROUP
     q = tl.load(queries + (tokens * Q_STRIDE + heads * DIM)[:, None] + dims, is_query[:, None] & (dims < DIM), 0)
+    if head_cache.dtype.element_ty.primitive_bitwidth == 8:
+        q = q.to(tl.float16)  # to which FP8 converts in one instruction
+    if WINDOW:
+        earliest = tl.load(positions + tokens) - WINDOW + 1
+        start = tl.minimum(tl.maximum(start, tl.min(earliest)), end - 1)
     # Short items spend their time on loads that wait for each other, so all that can go out at once do.
     keys = tl.arange(0, BLOCK_N)
     first_slot, slots = tl.load(run + start), tl.load(run + tl.minimum(start + keys, end - 1))
@@ -34,7 +42,7 @@ def _attend_tile(
     limits = tl.minimum(end, tl.load(positions + tokens) + 1)
 
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    peak = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+    peak = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, as a window may hide a whole block from a token
     total = tl.zeros((BLOCK_M,), tl.float32)
     # Reading a live slot again, in place of those past the end, keeps stale NaNs out without masking the loads.
     # Slots are fetched a turn early, since Triton would otherwise spend half of its pipeline's depth on them.
@@ -46,7 +54,12 @@ def _attend_tile(
             k, v = tl.load(at), tl.load(at + DIM)
         else:
             k, v = tl.load(at, dims < DIM, 0), tl.load(at + DIM, dims < DIM, 0)
+        k, v = k.to(q.dtype), v.to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if CAP:
+            scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP)))
+        if WINDOW:
+            scores = tl.where(keys[None, :] >= (earliest - block)[:, None], scores, -float("inf"))
         scores = tl.where(keys[None, :] < (limits - block)[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -56,7 +69,8 @@ def _attend_tile(
         peak = new_peak
 
     tl.store(log_sums + out, peak + tl.log2(total), is_query)
-    tl.store(parts + out[:, None] * DIM + dims, acc * (1 / total)[:, None], is_query[:, None] & (dims < DIM))
+    share = tl.where(total == 0, 0, 1 / total)
+    tl.store(parts + out[:, None] * DIM + dims, acc * share[:, None], is_query[:, None] & (dims < DIM))
 
 
 @triton.jit
@@ -64,7 +78,7 @@ def _attend(
     queries, cache, table, positions, first_parts, items, num_items, parts, log_sums, scale,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     THIN: tl.constexpr, WIDE: tl.constexpr, THIN_N: tl.constexpr, WIDE_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     # One launch serves both tiles, so that items which wait on memory run beside those which compute.
     for work in range(tl.program_id(0), tl.load(num_items) * KV_HEADS, tl.num_programs(0)):
@@ -76,34 +90,33 @@ def _attend(
             _attend_tile(
                 queries, cache + kv_head * 2 * DIM, run, positions, first_parts, parts, log_sums, scale,
                 first_token, num_tokens, start, end, part, kv_head,
-                Q_STRIDE, KV_HEADS, GROUP, DIM, THIN, THIN_N, BLOCK_D, STAGES,
+                Q_STRIDE, KV_HEADS, GROUP, DIM, WINDOW, CAP, THIN, THIN_N, BLOCK_D, STAGES,
             )  # fmt: skip
         else:
             _attend_tile(
                 queries, cache + kv_head * 2 * DIM, run, positions, first_parts, parts, log_sums, scale,
                 first_token, num_tokens, start, end, part, kv_head,
-                Q_STRIDE, KV_HEADS, GROUP, DIM, WIDE, WIDE_N, BLOCK_D, STAGES,
+                Q_STRIDE, KV_HEADS, GROUP, DIM, WINDOW, CAP, WIDE, WIDE_N, BLOCK_D, STAGES,
             )  # fmt: skip
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, shape: TileShape) -> None:
-    _, kv_heads, _, dim = cache.shape
+def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, shape: TileShape) -> None:
     _attend[(shape.programs,)](
         q, cache, batch.table, batch.positions, batch.first_parts, batch.items, batch.num_items,
-        batch.parts, batch.log_sums, dim**-0.5 / math.log(2), q.stride(0), kv_heads, q.shape[1] // kv_heads, dim,
-        shape.thin, shape.wide, shape.thin_keys, shape.wide_keys, max(triton.next_power_of_2(dim), 16), shape.stages,
-        maxnreg=shape.registers, num_warps=4,
+        *parts, heads.scale / math.log(2), q.stride(0), heads.kv_count, heads.group, heads.dim,
+        shape.thin, shape.wide, shape.thin_keys, shape.wide_keys, max(triton.next_power_of_2(heads.dim), 16),
+        shape.stages, heads.window, heads.cap / heads.scale, maxnreg=shape.registers, num_warps=shape.warps,
     )  # fmt: skip
 
 
 @triton.jit
 def _merge(
-    parts, log_sums, first_parts, num_parts,
+    parts, log_sums, first_parts, num_parts, sinks,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
     first, count = tl.load(first_parts + token), tl.load(num_parts + token)
-    if count > 0:
+    if count > (0 if sinks is None else -1):
         heads, dims = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
         in_range = (heads < HEADS) & (dims < DIM)
         own = parts + (token * HEADS + heads) * DIM + dims
@@ -116,13 +129,15 @@ def _merge(
             new_peak = tl.maximum(peak, log_sum)
             decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
             acc, total, peak = acc * decay + values * weight, total * decay + weight, new_peak
+        if sinks is not None:
+            total += tl.exp2(tl.load(sinks + heads, heads < HEADS, 0).to(tl.float32) * LOG2_E - peak)
         tl.store(own, acc / total, in_range)
 
 
-def merge(batch: Batch) -> None:
-    _, heads, dim = batch.parts.shape
+def merge(batch: Batch, parts: Parts, sinks: Tensor | None) -> None:
+    _, heads, dim = parts.values.shape
     block_heads, block_dim = min(triton.next_power_of_2(heads), 16), triton.next_power_of_2(dim)
     _merge[len(batch.positions), triton.cdiv(heads, block_heads)](
-        batch.parts, batch.log_sums, batch.first_parts, batch.num_parts, heads, dim, block_heads, block_dim,
+        *parts, batch.first_parts, batch.num_parts, sinks, heads, dim, block_heads, block_dim,
         num_warps=max(block_heads * block_dim // 1024, 1),
     )  # fmt: skip

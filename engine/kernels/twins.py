@@ -1,6 +1,7 @@
 """Each kernel in plain torch. The shapes and contracts given here hold for the Triton versions too."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,22 +9,61 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchgen.engine.kernels.arguments import HASH_FACTORS, Batch, Edits, Routing, TileShape
+from batchgen.engine.attention.heads import DeltaHeads, Heads
+from batchgen.engine.kernels.arguments import (
+    FP8,
+    FP8_MAX,
+    HASH_FACTORS,
+    Batch,
+    Edits,
+    Level,
+    Matrix,
+    Parts,
+    Quantized,
+    Routing,
+    TileShape,
+    Update,
+)
+from batchgen.engine.request import FP8_BLOCK
 from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART, ROW_STATE, STATE_FIELD
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """[tokens, width] to the same."""
-    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+def quantize(x: Tensor) -> Quantized:
+    """With one scale for each row, so that rows do not affect each other."""
+    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
+    return Quantized((x / scales).clamp(-FP8_MAX, FP8_MAX).to(FP8), scales, x.dtype)
 
 
-def gated_product(x: Tensor, weight: Tensor) -> Tensor:
+def dequantize(x: Quantized) -> Tensor:
+    scales = x.scales.repeat_interleave(FP8_BLOCK, -1)[..., : x.shape[-1]] if x.in_blocks else x.scales
+    return x.values.float() * scales
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, update: Update | None = None, in_fp8: bool = False) -> Any:
+    """[tokens, width] to the same. The update is first added to x, in place."""
+    if update:
+        x += update.values if update.norm is None else rms_norm(update.values, update.norm, eps)
+    normed = F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+    return quantize(normed) if in_fp8 else normed
+
+
+def product(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    """[tokens, depth] by [width, depth] to [tokens, width]. If the weight is in FP8, so is x, or it becomes so."""
+    if isinstance(weight, Tensor):
+        assert isinstance(x, Tensor)
+        return F.linear(x, weight, bias)
+    x = quantize(x) if isinstance(x, Tensor) else x
+    return F.linear(dequantize(x), dequantize(weight), None if bias is None else bias.float()).to(x.dtype)
+
+
+def gated_product(x: Matrix, weight: Matrix, gelu: bool = False, in_fp8: bool = False) -> Any:
     """[tokens, hidden] to silu(gate) * up, [tokens, inner]. Gate and up alternate in weight, [2 * inner, hidden]."""
-    gate, up = F.linear(x, weight).unflatten(1, (-1, 2)).float().unbind(2)
-    return (F.silu(gate) * up).to(x.dtype)
+    gate, up = product(x, weight).unflatten(1, (-1, 2)).float().unbind(2)
+    gated = ((F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up).to(x.dtype)
+    return quantize(gated) if in_fp8 else gated
 
 
-def add_experts(stream: Tensor, x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> None:
+def add_experts(stream: Tensor, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> None:
     """Add to the stream each token's likeliest experts' outputs, by their shares. The weights lead with the expert."""
     shares, chosen = F.linear(x, routing.weight).float().softmax(1).sort(descending=True, stable=True)
     shares, chosen = shares[:, : routing.top_k], chosen[:, : routing.top_k]
@@ -31,57 +71,127 @@ def add_experts(stream: Tensor, x: Tensor, routing: Routing, gate_up: Tensor, do
     total = stream.float()
     for expert in chosen.unique().tolist():
         tokens, nth = (chosen == expert).nonzero().T
-        total[tokens] += shares[tokens, nth, None] * F.linear(gated_product(x[tokens], gate_up[expert]), down[expert])
+        total[tokens] += shares[tokens, nth, None] * product(gated_product(x[tokens], gate_up[expert]), down[expert])
     stream.copy_(total)
 
 
-def rope_and_store(qkv: Tensor, cache: Tensor, rope: Tensor, norms: Tensor | None, eps: float, batch: Batch) -> None:
+def rope_and_store(
+    qkv: Tensor, cache: Tensor, rope: Tensor | None, norms: Tensor | None, eps: float, batch: Batch
+) -> None:
     """Rotate the queries in place, and write the rotated keys and the values to the tokens' slots.
 
-    qkv: [tokens, heads + 2 * kv heads, dim]; cache: [slots, kv heads, 2, dim]; rope: [positions, dim], cosines then
-    sines; norms: [2, dim], the weights of the queries' and the keys' norm.
+    qkv: [tokens, heads + 2 * kv heads, dim]; cache: [slots, kv heads, 2, dim]; rope: [positions, at most dim], cosines
+    then sines, for the start of each head; norms: [2, dim], the weights of the queries' and the keys' norm.
     """
     kv_heads = cache.shape[1]
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    cos, sin = rope[batch.positions, None].chunk(2, -1)
+    angles = None if rope is None else rope[batch.positions, None].chunk(2, -1)
 
     def rotate(x: Tensor, which: int) -> Tensor:
-        low, high = (x.float() if norms is None else rms_norm(x.float(), norms[which], eps)).chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+        x = x.float() if norms is None else rms_norm(x.float(), norms[which], eps)
+        if angles is None:
+            return x
+        cos, sin = angles
+        low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
     # A masked value still enters a product, as 0 * value. So one that is not finite moves its NaN to its key, where
     # it spoils only the tokens that see it, and not a prefix that other rows share.
-    cache[batch.slots] = torch.stack([rotate(k, 1) + (v - v), v.nan_to_num(0, 0, 0)], 2)
+    stored = torch.stack([rotate(k, 1) + (v - v), v.nan_to_num(0, 0, 0).float()], 2)
+    cache[batch.slots] = (stored.clamp(-FP8_MAX, FP8_MAX) if cache.dtype == FP8 else stored).to(cache.dtype)
     q.copy_(rotate(q, 0))
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, shape: TileShape) -> None:
-    """Work through the items, writing `batch.parts` and `batch.log_sums`. q: [tokens, heads, dim]."""
-    kv_heads, dim = cache.shape[1], cache.shape[3]
+def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, shape: TileShape) -> None:
+    """Work through the items, writing their parts. q: [tokens, heads, dim]. A span that a token cannot see gives 0."""
+    kv_heads = heads.kv_count
     for first, count, table, start, end, part in batch.items[: int(batch.num_items)].tolist():
         tokens = slice(first, first + count)
         positions = batch.positions[tokens]
         end = min(end, int(positions[-1]) + 1)
+        if heads.window:
+            start = min(max(start, int(positions.min()) - heads.window + 1), end - 1)
         k, v = cache.index_select(0, batch.table[table + start : table + end]).float().permute(2, 1, 0, 3)
         queries = q[tokens].float().unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv heads, tokens, group, dim]
-        scores = (queries.flatten(1, 2) @ k.mT).view(kv_heads, count, -1, end - start) * dim**-0.5
-        if end > positions[0] + 1:
-            scores.masked_fill_((torch.arange(start, end, device=q.device) > positions[:, None])[:, None], -math.inf)
-        out = (scores.softmax(-1).flatten(1, 2) @ v).view_as(queries)
+        scores = (queries.flatten(1, 2) @ k.mT).view(kv_heads, count, -1, end - start) * heads.scale
+        scores = (scores / heads.cap).tanh() * heads.cap if heads.cap else scores
+        if heads.window or end > positions[0] + 1:
+            back = positions[:, None, None] - torch.arange(start, end, device=q.device)
+            scores.masked_fill_((back < 0) | (back >= (heads.window or math.inf)), -math.inf)
+        log_sums = scores.logsumexp(-1, keepdim=True)
+        out = ((scores - log_sums.clamp(min=-1e30)).exp().flatten(1, 2) @ v).view_as(queries)
         at = tokens if part == OWN_PART else batch.first_parts[tokens] + part
-        batch.parts[at] = out.transpose(0, 1).flatten(1, 2).to(q.dtype)
-        batch.log_sums[at] = scores.logsumexp(-1).transpose(0, 1).flatten(1) / math.log(2)
+        parts.values[at] = out.transpose(0, 1).flatten(1, 2).to(q.dtype)
+        parts.log_sums[at] = log_sums.transpose(0, 1).flatten(1) / math.log(2)
 
 
-def merge(batch: Batch) -> None:
-    """Fold each token's further parts into its own, which then is its attention."""
-    tokens = batch.num_parts.nonzero()  # [tokens with parts, 1]
+def merge(batch: Batch, parts: Parts, sinks: Tensor | None) -> None:
+    """Fold each token's further parts, and its heads' sinks, into its own part, which then is its attention."""
+    tokens = (batch.num_parts + (sinks is not None)).nonzero()  # [tokens with something to fold, 1]
     if len(tokens):
         part = torch.arange(-1, int(batch.num_parts.max()), device=tokens.device)
         exists = part < batch.num_parts[tokens]
         at = torch.where(exists & (part != OWN_PART), batch.first_parts[tokens] + part, tokens)
-        weights = (batch.log_sums[at] * math.log(2)).masked_fill(~exists[..., None], -math.inf).softmax(1)
-        batch.parts[tokens[:, 0]] = (batch.parts[at] * weights[..., None]).sum(1).to(batch.parts.dtype)
+        log_sums = (parts.log_sums[at] * math.log(2)).masked_fill(~exists[..., None], -math.inf)
+        log_total = log_sums.logsumexp(1, keepdim=True)
+        weights = (log_sums - (log_total if sinks is None else log_total.logaddexp(sinks.float()))).exp()
+        parts.values[tokens[:, 0]] = (parts.values[at] * weights[..., None]).sum(1).to(parts.values.dtype)
+
+
+def _segments(level: Level) -> list[list[int]]:
+    first, end = level.bounds[level.number : level.number + 2].tolist()
+    return level.segments[first:end].tolist()
+
+
+def convolve(x: Tensor, weight: Tensor, tails: Tensor, out: Tensor, level: Level, heads: DeltaHeads) -> None:
+    """A causal convolution and SiLU over each segment, after which each query and key has length 1.
+
+    x and out: [tokens, channels]; weight: [channels, taps]; tails: [states, taps - 1, channels], the last inputs.
+    """
+    keys = 2 * heads.key_count * heads.key_dim
+    for first, count, source, target, _ in _segments(level):
+        text = torch.cat([tails[source], x[first : first + count]])
+        tails[target] = text[count:]
+        mixed = F.silu(
+            torch.stack([text[tap : tap + count] * weight[:, tap].float() for tap in range(heads.taps)]).sum(0)
+        )
+        by_head = mixed[:, :keys].unflatten(1, (-1, heads.key_dim))
+        by_head *= (by_head.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+        out[first : first + count] = mixed
+
+
+def recur(
+    qkv: Tensor,
+    log_kept: Tensor,
+    written: Tensor,
+    states: Tensor,
+    out: Tensor,
+    level: Level,
+    heads: DeltaHeads,
+    limit: int,
+) -> None:
+    """The gated delta rule, a token at a time, over the segments of fewer than `limit` tokens.
+
+    qkv: [tokens, channels]; log_kept and written: [tokens, value heads]; states: [states, value heads, key_dim,
+    value_dim] in float32; out: [tokens, value heads, value_dim].
+    """
+    q, k, v = qkv.float().split(heads.widths, 1)
+    group = heads.value_count // heads.key_count
+    q, k = (x.unflatten(1, (-1, 1, heads.key_dim)).repeat_interleave(group, 1) for x in (q * heads.key_dim**-0.5, k))
+    v, kept = v.unflatten(1, (-1, 1, heads.value_dim)), log_kept.exp()[..., None, None]
+    for first, count, source, target, _ in _segments(level):
+        if count < limit:
+            state = states[target].copy_(states[source])
+            for token in range(first, first + count):
+                state *= kept[token]
+                state.baddbmm_(k[token].mT, (v[token] - k[token] @ state) * written[token, :, None, None])
+                out[token] = (q[token] @ state)[:, 0]
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Each head's norm, times silu(gate). x and the result: [tokens, heads, dim]; gate: [tokens, heads * dim]."""
+    normed: Tensor = rms_norm(x.float(), weight, eps)
+    return (normed * F.silu(gate.float()).view_as(x)).to(x.dtype)
 
 
 def _fields(states: Tensor) -> NDArray[np.void]:

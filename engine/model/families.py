@@ -1,67 +1,165 @@
-"""Which checkpoints the decoder runs. Imports no torch, so a job can ask before it loads anything."""
+"""Which checkpoints the fused decoder takes, and which nothing does. Imports no torch, so a job can ask at once."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from batchgen.engine.request import EngineError
+from batchgen.engine.request import FP8_BLOCK, EngineError
 
-FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
-ARCHITECTURES = tuple(family + head for head in ("ForCausalLM", "Model") for family in FAMILIES)  # a Model only embeds
-# The kinds left out change with the sequence's length, which would tie a cached prefix to one row.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-REQUIRED = (
-    "model_type",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "vocab_size",
-    "max_position_embeddings",
-)
+Config = Mapping[str, Any]
+
+_GEMMA = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_GEMMA_TRAITS = {"attention_bias", "windows", "centered_norms", "post_norms", "gelu", "scaled_embedding", "logit_cap"}
+_QWEN3_5 = {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
+_QWEN3_5_TRAITS = {"attention_bias", "qk_norm", "centered_norms", "attention_gate", "partial_rope", "delta"}
+# By model_type: the stem of its architectures' names, its traits, and transformers' defaults for keys that published
+# configs leave out.
+FAMILIES: dict[str, tuple[str, set[str], Config]] = {
+    "llama": ("Llama", {"attention_bias"}, {}),
+    "mistral": ("Mistral", {"windows"}, {"sliding_window": 4096}),
+    "mixtral": (
+        "Mixtral",
+        {"windows", "experts", "normalized_experts"},
+        {"num_local_experts": 8, "num_experts_per_tok": 2, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    ),
+    "phi3": ("Phi3", {"windows", "partial_rope"}, {"rms_norm_eps": 1e-5}),
+    "qwen2": ("Qwen2", {"qkv_bias"}, {}),
+    "qwen3": ("Qwen3", {"attention_bias", "qk_norm"}, {"head_dim": 128}),
+    "qwen3_moe": ("Qwen3Moe", {"attention_bias", "qk_norm", "experts"}, {}),
+    "qwen3_5_text": ("Qwen3_5", _QWEN3_5_TRAITS, _QWEN3_5),
+    "qwen3_5_moe_text": (
+        "Qwen3_5Moe",
+        _QWEN3_5_TRAITS | {"experts", "normalized_experts", "shared_expert"},
+        _QWEN3_5,
+    ),
+    "gemma2": (
+        "Gemma2",
+        _GEMMA_TRAITS | {"score_cap"},
+        _GEMMA | {"sliding_window_pattern": 2, "attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+    ),
+    "gemma3_text": (
+        "Gemma3",
+        _GEMMA_TRAITS | {"qk_norm"},
+        _GEMMA
+        | {"vocab_size": 262208, "max_position_embeddings": 131072}
+        | {"sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    ),
+}
+ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel")  # the last two only embed
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
 
 
-def check_supported(config: Mapping[str, Any]) -> None:
-    """Refuse, by name, whatever in a config.json the decoder would not compute as transformers does."""
-    architecture = (config.get("architectures") or [config.get("model_type", "unnamed")])[0]
-    if architecture not in ARCHITECTURES:
-        raise EngineError(f"the architecture {architecture} is not supported; use a {', '.join(FAMILIES)} model")
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed")
-        raise EngineError(f"checkpoints quantised with {method} are not supported; use the unquantised model")
-    rope = rope_settings(config)
-    features = {
-        "RoPE scaling": (rope["rope_type"], ROPE_TYPES),
-        "partial_rotary_factor": (rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)), (1,)),
-        "RoPE mscale_all_dim": (rope.get("mscale_all_dim"), (None, 0)),
-        "hidden_act": (config.get("hidden_act", "silu"), ("silu",)),
-        "use_sliding_window": (bool(config.get("use_sliding_window")), (False,)),
-        "sliding_window": (_window(config), (None,)),
-        "mlp_only_layers": (config.get("mlp_only_layers") or [], ([],)),
-        "decoder_sparse_step": (config.get("decoder_sparse_step", 1), (1,)),
-        "is_causal": (config.get("is_causal", True), (True,)),
-        "mlp_bias": (bool(config.get("mlp_bias")), (False,)),
-    }
-    for name, (value, supported) in features.items():
-        if value not in supported:
-            raise EngineError(f"{architecture} with {name} = {value} is not supported")
-    if missing := [key for key in REQUIRED if key not in config]:
-        raise EngineError(f"the model's config.json has no {missing[0]}")
+def check_supported(config: Config) -> None:
+    """Refuse, by name, the quantised formats that no decoder runs."""
+    quantization = quantization_of(config)
+    if not quantization:
+        return
+    name = quantization.get("quant_method", "unnamed")
+    blocks = [quantization.get("weight_block_size")]
+    is_fp8 = name == "fp8" and quantization.get("fmt", "e4m3") == "e4m3"
+    if name == "compressed-tensors":
+        groups = (quantization.get("config_groups") or {}).values()
+        schemes = [group.get(side) or {} for group in groups for side in ("weights", "input_activations")]
+        blocks = [scheme.get("block_structure") for scheme in schemes]
+        kinds = [f"{scheme.get('type')}{scheme.get('num_bits')}" if scheme else "unquantised" for scheme in schemes]
+        is_fp8 = set(kinds) == {"float8"} and not quantization.get("transform_config")
+        name += f" ({kinds[0]} weights, {kinds[1]} activations)" if kinds else ""
+    if not is_fp8:
+        raise EngineError(f"checkpoints quantised with {name} are not supported; use the FP8 or the unquantised model")
+    if odd := [block for block in blocks if block and block != [FP8_BLOCK, FP8_BLOCK]]:
+        raise EngineError(f"FP8 checkpoints in blocks of {odd[0]} are not supported; use the unquantised model")
 
 
-def _window(config: Mapping[str, Any]) -> int | None:
-    """Qwen's configs name a window that they do not use."""
-    family = config.get("model_type")
-    window = config.get("sliding_window", 4096 if family == "mistral" else None)
-    hides_tokens = window and window < config.get("max_position_embeddings", 0)
-    return window if family in ("mistral", "mixtral") and hides_tokens else None
+def quantization_of(config: Config) -> Config:
+    return config.get("quantization_config") or text_config(config).get("quantization_config") or {}
 
 
-def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def architecture_of(config: Config) -> str:
+    return str((config.get("architectures") or [config.get("model_type", "unnamed")])[0])
+
+
+def text_config(config: Config) -> dict[str, Any]:
+    """The text model's own keys, out of a multimodal config if it is one, with its family's defaults."""
+    text = dict(config)
+    if nested := config.get("text_config"):
+        outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        text = {"model_type": f"{config.get('model_type')}_text", **nested, **outer}
+    return {**FAMILIES.get(text.get("model_type", ""), ("", set(), {}))[2], **text}
+
+
+def traits_of(text: Config) -> set[str]:
+    return FAMILIES[text["model_type"]][1]
+
+
+def layer_types(text: Config) -> list[str]:
+    traits, count = traits_of(text), text["num_hidden_layers"]
+    if "delta" in traits:
+        other, period = "linear_attention", text["full_attention_interval"]
+    elif "sliding_window_pattern" in text:
+        other, period = "sliding_attention", text["sliding_window_pattern"]
+    else:
+        return ["sliding_attention" if "windows" in traits and text.get("sliding_window") else "full_attention"] * count
+    return text.get("layer_types") or [other if (index + 1) % period else "full_attention" for index in range(count)]
+
+
+def beyond_fused(config: Config) -> str | None:
+    """What in a config.json the fused decoder would not compute as transformers does, if anything."""
+    text, architecture = text_config(config), architecture_of(config)
+    if text.get("model_type") not in FAMILIES:
+        return f"model_type = {text.get('model_type')}"
+    stem, traits, _ = FAMILIES[text["model_type"]]
+    if architecture not in [stem + ending for ending in ENDINGS]:
+        return f"the architecture {architecture}"
+    required = ["hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "max_position_embeddings"]
+    required += ["intermediate_size"] * ("experts" not in traits)
+    if missing := [key for key in required if key not in text]:
+        return f"no {missing[0]}"
+    key, activation = ("hidden_activation", "gelu_pytorch_tanh") if "gelu" in traits else ("hidden_act", "silu")
+    kinds = set(layer_types(text))
+    known = [{"full_attention"}, *[set()] * ("delta" not in traits)]
+    features: list[tuple[str, Any, Any]] = [
+        (key, text.get(key, activation), (activation,)),
+        ("layer_types", text.get("layer_types"), (None, layer_types(text))),
+        ("layers of the types", kinds - {"linear_attention" if "delta" in traits else "sliding_attention"}, known),
+        ("use_sliding_window", bool(text.get("use_sliding_window")), (False,)),
+        ("use_bidirectional_attention", bool(text.get("use_bidirectional_attention")), (False,)),
+        ("is_causal", text.get("is_causal", True), (True,)),
+        ("mlp_only_layers", text.get("mlp_only_layers") or [], ([],)),
+        ("decoder_sparse_step", text.get("decoder_sparse_step", 1), (1,)),
+        ("mlp_bias", bool(text.get("mlp_bias")), (False,)),
+    ]
+    for rope in (rope_settings(text, kind) for kind in kinds):
+        part = rope["partial_rotary_factor"]
+        features += [
+            ("RoPE scaling", rope["rope_type"], ROPE_TYPES),
+            ("RoPE mscale_all_dim", rope.get("mscale_all_dim"), (None, 0)),
+            ("partial_rotary_factor", part, (part if "partial_rope" in traits else 1,)),
+        ]
+    return next((f"{name} = {value}" for name, value, supported in features if value not in supported), None)
+
+
+def rope_settings(text: Config, layer_type: str = "full_attention") -> dict[str, Any]:
     """In the current layout, whichever the config has."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope, theta = text.get("rope_scaling") or text.get("rope_parameters") or {}, text.get("rope_theta", 1e4)
+    if "rope_local_base_freq" in text:  # each type of layer has its own
+        rope = (text.get("rope_parameters") or {}).get(layer_type) or {}
+        if layer_type == "full_attention":
+            rope = rope | (text.get("rope_scaling") or {})
+        else:
+            theta = text["rope_local_base_freq"]
     return {
         "rope_type": rope.get("type", "default"),
-        "rope_theta": config.get("rope_theta", 1e6 if config.get("model_type") == "mixtral" else 1e4),
-        "original_max_position_embeddings": config.get("max_position_embeddings"),
+        "rope_theta": theta,
+        "original_max_position_embeddings": text.get("max_position_embeddings"),
+        "partial_rotary_factor": text.get("partial_rotary_factor", 1),
         **rope,
     }

@@ -9,9 +9,12 @@ from torch import Tensor
 from batchgen.engine.model.families import rope_settings
 
 
-def rope_table(config: dict[str, Any], head_dim: int, positions: int, device: torch.device) -> Tensor:
-    """[positions, head_dim] in float32: the cosines, then the sines."""
-    rope = rope_settings(config)
+def rope_table(
+    config: dict[str, Any], head_dim: int, positions: int, device: torch.device, layer_type: str = "full_attention"
+) -> Tensor:
+    """[positions, the part of a head that turns] in float32: the cosines, then the sines."""
+    rope = rope_settings(config, layer_type)
+    head_dim = int(head_dim * rope["partial_rotary_factor"])
     kind, theta, trained = rope["rope_type"], rope["rope_theta"], rope["original_max_position_embeddings"]
     pairs = torch.arange(head_dim // 2)
     frequencies = 1 / theta ** (2 * pairs / head_dim)

@@ -1,143 +1,111 @@
-"""The decoder's tensors, and where each tensor of a checkpoint goes in them."""
+"""The fused decoder's tensors, and filling them from a checkpoint."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from batchgen.engine.kernels.arguments import Routing
+from batchgen.engine.kernels.arguments import Matrix, Quantized
+from batchgen.engine.model import fp8
+from batchgen.engine.model.checkpoint import HEAD
 from batchgen.engine.model.group import ALONE, Group
+from batchgen.engine.model.layer import empty_layer, layer_tensors
 from batchgen.engine.model.shape import Shape
-from batchgen.engine.request import EngineError
+from batchgen.engine.request import FP8_BLOCK, EngineError
 
-HEAD = "lm_head.weight"
-MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Tensor  # [(heads + 2 * kv heads) * head_dim, hidden]
-    qkv_bias: Tensor | None
-    qk_norms: Tensor | None  # [2, head_dim]
-    out: Tensor
-    out_bias: Tensor | None
-    mlp_norm: Tensor
-    gate_up: Tensor  # [2 * inner, hidden] alternating, so that any tile of the product holds whole pairs
-    down: Tensor
-    routing: Routing | None = None  # for a mixture, whose `gate_up` and `down` lead with the expert
+EMBEDDING = "embed_tokens.weight"
+READERS = 8  # one thread waits on each page of a mapped file in turn
 
 
 class Weights:
-    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype, group: Group = ALONE) -> None:
-        """Holds the group's rank's slice of a model of this shape."""
+    def __init__(
+        self,
+        shape: Shape,
+        like: Tensor,
+        group: Group = ALONE,
+        quantize: bool = False,
+        checkpoint: Mapping[str, Matrix] | None = None,
+    ) -> None:
+        """Holds the group's rank's slice. A layer's matrix is FP8 with `quantize`, or if it is in the checkpoint."""
 
-        def empty(*size: int) -> Tensor:
-            return torch.empty(size, device=device, dtype=dtype)
+        def matrix(layer: int, name: str, size: tuple[int, ...]) -> Matrix:
+            stored = (checkpoint or {}).get(f"layers.{layer}.{name}.weight")
+            in_blocks = isinstance(stored, Quantized) and stored.in_blocks
+            if in_blocks and group.size > 1 and size[-1] % FP8_BLOCK and size[-1] != shape.hidden:
+                raise EngineError(f"--tensor-parallel {group.size} would cut through the FP8 blocks of {name}")
+            is_fp8 = quantize or isinstance(stored, Quantized)
+            return fp8.empty_fp8(size, in_blocks, like.device) if is_fp8 else like.new_empty(size)
 
-        self._whole, self._group, self.shape = shape, group, shape.split(group.size)
+        self._whole, self._group, self._quantize, self.shape = shape, group, quantize, shape.split(group.size)
         vocab = shape.vocab if shape.vocab % group.size else shape.vocab // group.size
-        self.embedding = empty(vocab, shape.hidden)
-        self.layers = [empty_layer(self.shape, shape.hidden, empty) for _ in range(shape.layers)]
-        self.norm = empty(shape.hidden)
-        self.head = self.embedding if shape.tied else empty(vocab, shape.hidden)
+        self.embedding = like.new_empty(vocab, shape.hidden)
+        self.layers = [
+            empty_layer(self.shape, kind, shape.hidden, like, partial(matrix, index))
+            for index, kind in enumerate(shape.layer_types)
+        ]
+        self.norm = torch.empty_like(self.layers[0].mlp_norm)
+        self.head = self.embedding if shape.tied else torch.empty_like(self.embedding)
         self.has_head = True
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for _, tensor in self._destinations())
 
     def randomize(self) -> None:
         generator = torch.Generator(self.norm.device).manual_seed(0)
-        for name, tensor in self._destinations():
-            tensor.fill_(1) if name.endswith("norm.weight") else tensor.normal_(0, 0.02, generator=generator)
+        for name, target in self._targets().items():
+            values = target if isinstance(target, Tensor) else self.embedding.new_empty(target.shape)
+            values.fill_(1) if name.endswith("norm.weight") else values.normal_(0, 0.02, generator=generator)
+            fp8.copy(target, values)
 
-    def load(self, files: list[Path]) -> None:
+    def load(self, checkpoint: Mapping[str, Matrix], only_embeds: bool = False) -> None:
         """Checks every name and shape before it changes anything. The model is never held twice."""
-        destinations = dict(self._destinations())
-        whole = dict(Weights(self._whole, torch.device("meta"), self.norm.dtype)._destinations())
-        sources: dict[str, tuple[Any, str]] = {}  # by our name: the stored tensor, not yet read, and its name
-        for path in files:
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise EngineError(f"cannot read the weights in {path}: {error}") from error
-            for stored in file.keys():  # noqa: SIM118 (not a dict)
-                name, source = _our_name(stored), file.get_slice(stored)
-                if name in whole and (size := source.get_shape()) != (expected := list(whole[name].shape)):
-                    raise EngineError(f"the tensor {stored} is {size}, but config.json implies {expected}")
-                if name not in destinations and name != HEAD and not name.endswith("rotary_emb.inv_freq"):
-                    raise EngineError(f"{path} holds the tensor {stored}, which its config.json has no use for")
-                sources[name] = source, stored
-        missing = destinations.keys() - sources.keys()
-        # Embedding models are saved without the head, and then also without the prefix.
-        headless = missing == {HEAD} and sources["norm.weight"][1] == "norm.weight"
-        if missing and not headless:
+        targets, whole = self._targets(), Weights(self._whole, self.embedding.to("meta"))._targets()
+        for name, source in checkpoint.items():
+            if name in targets:
+                self._check(name, source, targets[name], whole[name])
+            elif name != HEAD:
+                raise EngineError(f"the checkpoint holds the tensor {name}, which its config.json has no use for")
+        missing = targets.keys() - checkpoint.keys()
+        if missing - ({HEAD} if only_embeds else set()):
             raise EngineError(f"the model's safetensors files lack {len(missing)} tensors, such as {min(missing)}")
-        self.has_head = not headless
-        for name, (source, _) in sources.items():
-            if name in destinations:
-                destinations[name].copy_(source[tuple(map(self._slice, destinations[name].shape, whole[name].shape))])
+        self.has_head = not missing
+
+        def copy(name: str) -> None:
+            target = targets[name]
+            source, own = checkpoint[name], tuple(map(self._slice, target.shape, whole[name].shape))
+            fp8.copy(target, source[own] if isinstance(source, Tensor) else fp8.cut(source, *own))
+            if self.shape.centered_norms and name.endswith("norm.weight") and ".linear_attn." not in name:
+                assert isinstance(target, Tensor)
+                target.add_(1)
+
+        self._wait()  # the threads have streams of their own
+        with ThreadPoolExecutor(READERS) as readers:
+            list(readers.map(copy, [name for name in checkpoint if name in targets]))
+        self._wait()
+
+    def _check(self, name: str, source: Matrix, target: Matrix, whole: Matrix) -> None:
+        if source.shape != whole.shape:
+            raise EngineError(f"the tensor {name} is {list(source.shape)}, but config.json implies {list(whole.shape)}")
+        if isinstance(source, Tensor):
+            fits = isinstance(target, Tensor) or self._quantize
+        else:
+            in_blocks = source.in_blocks and target.shape[1] > FP8_BLOCK
+            fits = isinstance(target, Quantized) and target.in_blocks == in_blocks
+        if not fits:
+            raise EngineError(f"the tensor {name} is not quantised as the matrix that it belongs to is")
+
+    def _wait(self) -> None:
+        if self.norm.is_cuda:
+            torch.cuda.synchronize(self.norm.device)
 
     def _slice(self, own: int, whole: int) -> slice:
         """This rank's part of one dimension."""
         start = self._group.rank * (whole // own) // self._group.size * own
         return slice(start, start + own)
 
-    def _destinations(self) -> Iterator[tuple[str, Tensor]]:
-        shape = self.shape
-        yield "embed_tokens.weight", self.embedding
-        yield "norm.weight", self.norm
-        if not shape.tied:
-            yield HEAD, self.head
+    def _targets(self) -> dict[str, Matrix]:
+        named: dict[str, Matrix] = {EMBEDDING: self.embedding, "norm.weight": self.norm}
+        if not self.shape.tied:
+            named[HEAD] = self.head
         for index, layer in enumerate(self.layers):
-            yield from ((f"layers.{index}.{name}", tensor) for name, tensor in layer_tensors(shape, layer).items())
-
-
-def _our_name(stored: str) -> str:
-    return ".".join(MIXTRAL_NAMES.get(part, part) for part in stored.removeprefix("model.").split("."))
-
-
-def layer_tensors(shape: Shape, layer: Layer) -> dict[str, Tensor]:
-    """Views of a layer, by their names in a checkpoint."""
-    named = {
-        "input_layernorm.weight": layer.attention_norm,
-        "self_attn.o_proj.weight": layer.out,
-        "self_attn.o_proj.bias": layer.out_bias,
-        "post_attention_layernorm.weight": layer.mlp_norm,
-        "mlp.gate.weight": layer.routing.weight if layer.routing else None,
-    }
-    experts = {f"mlp.experts.{i}": (layer.gate_up[i], layer.down[i]) for i in range(shape.experts)}
-    for mlp, (gate_up, down) in (experts or {"mlp": (layer.gate_up, layer.down)}).items():
-        named |= {f"{mlp}.gate_proj.weight": gate_up[0::2], f"{mlp}.up_proj.weight": gate_up[1::2]}
-        named[f"{mlp}.down_proj.weight"] = down
-    widths = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
-    for kind, fused in (("weight", layer.qkv), ("bias", layer.qkv_bias)):
-        if fused is not None:
-            named |= {f"self_attn.{x}_proj.{kind}": t for x, t in zip("qkv", fused.split(widths), strict=True)}
-    if layer.qk_norms is not None:
-        named |= {f"self_attn.{x}_norm.weight": t for x, t in zip("qk", layer.qk_norms, strict=True)}
-    return {name: tensor for name, tensor in named.items() if tensor is not None}
-
-
-def empty_layer(shape: Shape, qkv_inputs: int, empty: Callable[..., Tensor]) -> Layer:
-    qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    experts = [shape.experts] if shape.experts else []
-    return Layer(
-        attention_norm=empty(shape.hidden),
-        qkv=empty(qkv_width, qkv_inputs),
-        qkv_bias=empty(qkv_width) if shape.qkv_bias else None,
-        qk_norms=empty(2, shape.head_dim) if shape.qk_norm else None,
-        out=empty(shape.hidden, shape.heads * shape.head_dim),
-        out_bias=empty(shape.hidden) if shape.out_bias else None,
-        mlp_norm=empty(shape.hidden),
-        gate_up=empty(*experts, 2 * shape.inner, shape.hidden),
-        down=empty(*experts, shape.hidden, shape.inner),
-        routing=Routing(empty(*experts, shape.hidden), shape.chosen_experts, shape.normalize_experts)
-        if experts
-        else None,
-    )
+            named |= {f"layers.{index}.{name}": tensor for name, tensor in layer_tensors(self.shape, layer).items()}
+        return named

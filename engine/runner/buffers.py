@@ -1,4 +1,4 @@
-"""All that stays on the device from one step to the next. CUDA graphs hold these addresses."""
+"""The rows and a step's inputs on the device. CUDA graphs hold these addresses."""
 
 from functools import partial
 
@@ -7,16 +7,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchgen.engine.model.decoder import Decoder
+from batchgen.engine.model.model import Model
 from batchgen.engine.step import MAX_DRAFTS, ROW_STATE, Draw, Ints, Item, Limits, Token
 
 LARGE = 1 << 21  # bytes from which torch's threads copy faster than NumPy's one
 
 
 class Buffers:
-    def __init__(self, decoder: Decoder, limits: Limits) -> None:
-        self._shape = shape = decoder.shape
-        like, max_tokens = decoder.weights.norm, limits.full_sizes[-1]
+    def __init__(self, model: Model, limits: Limits) -> None:
+        like, max_tokens = model.embedding, limits.full_sizes[-1]
         self.device = like.device
         ints = partial(torch.zeros, dtype=torch.int32, device=self.device)
         self.table = ints(limits.table_size)
@@ -28,14 +27,10 @@ class Buffers:
         self.num_items = ints(1)
         self.draws = ints(max_tokens, len(Draw))
         self.outcome = ints(max_tokens, 3)  # token, hits, match
-        self.stream = like.new_zeros(max_tokens, shape.hidden)
-        self.parts = like.new_zeros(max_tokens + limits.max_parts, shape.heads, shape.head_dim)
-        self.log_sums = like.new_zeros(self.parts.shape[:2], dtype=torch.float32)
+        self.stream = like.new_zeros(max_tokens, model.hidden)
         self.allocate_slots(limits.num_slots)
 
     def allocate_slots(self, num_slots: int) -> None:
-        shape = self._shape
-        self.cache = self.stream.new_empty(shape.layers, num_slots + 1, shape.kv_heads, 2, shape.head_dim)
         self.slot_tokens = self.table.new_zeros(num_slots + 1)
 
     def send(self, array: Ints | NDArray[np.float32]) -> Tensor:

@@ -11,7 +11,7 @@ from batchgen.engine.step import Costs
 
 
 def measure_costs(runner: Runner) -> Costs:
-    table, shape = runner.buffers.table, runner.decoder.shape
+    table, slot_bytes = runner.buffers.table, runner.attention.slot_bytes
     few, many, repeats = (8, 2048, 2) if table.is_cuda else (1, 32, 1)
 
     def seconds(run: Callable[[], object]) -> float:
@@ -30,10 +30,10 @@ def measure_costs(runner: Runner) -> Costs:
         return short, max(long - short, long / 20) / (many - few)
 
     step, token = line(runner.forward_graphs.run, runner.draw_graphs.run)
-    read = seconds(table.max) / table.nbytes * shape.kv_size * runner.buffers.stream.itemsize
+    read = seconds(table.max) / table.nbytes * slot_bytes
     if not (drafter := runner.drafter):
         return Costs(step / token, read / token)
     drafter.rewind()
     draft_step, draft_token = line(drafter.graphs.run)
-    share = drafter.head.shape.kv_size / shape.kv_size
+    share = drafter.attention.slot_bytes / slot_bytes
     return Costs(step / token, read / token, draft_step / token, draft_token / token, share)

@@ -1,5 +1,6 @@
 """CUDA graphs of a function of one size."""
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ class Graphs:
         self._sizes: list[int] = []
 
     def capture(self, sizes: list[int], pool: Any) -> None:
+        if self._waits_for_device(sizes[0]):  # as some of transformers' model code does
+            return
         for size in reversed(sizes):  # the smaller graphs fit in the memory of the largest
             # Not torch.cuda.graph, which waits for the device and empties the allocator's cache each time.
             graph = self._graphs[size] = torch.cuda.CUDAGraph()
@@ -29,6 +32,19 @@ class Graphs:
             self._function(size)
             graph.capture_end()
         self._sizes = sizes
+
+    def _waits_for_device(self, size: int) -> bool:
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._function(size)
+        except RuntimeError as error:
+            if "synchroniz" not in str(error):
+                raise
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return False
 
     def padded(self, size: int) -> int:
         return self._sizes[bisect_left(self._sizes, size)] if self._sizes else size

@@ -1,9 +1,8 @@
 """Runs plans on the device. Nothing here waits for the device, except `wait`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from batchgen.engine.attention.attention import Attention
 from batchgen.engine.kernels.arguments import Batch
-from batchgen.engine.model.decoder import Decoder
+from batchgen.engine.model.model import Model
 from batchgen.engine.request import EngineError, Logprobs
 from batchgen.engine.runner.buffers import Buffers
 from batchgen.engine.runner.drafter import Drafter
@@ -39,12 +38,12 @@ def device_errors() -> Iterator[None]:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, attention: Attention, limits: Limits, head: Head | None) -> None:
-        self.decoder, self.attention, self.limits = decoder, attention, limits
-        self.buffers = Buffers(decoder, limits)
-        self._sampler = Sampler(decoder, self.buffers)
-        self._lookup = Lookup(self.buffers, decoder.kernels) if limits.speculate else None
-        self.drafter = Drafter(head, decoder, self.buffers, limits) if head else None
+    def __init__(self, model: Model, attention: Attention, limits: Limits, head: Head | None) -> None:
+        self.model, self.attention, self.limits = model, attention, limits
+        self.buffers = Buffers(model, limits)
+        self._sampler = Sampler(model, self.buffers)
+        self._lookup = Lookup(self.buffers, model.kernels) if limits.speculate else None
+        self.drafter = Drafter(head, model, self.buffers, limits) if head else None
         if self.drafter:
             self.limits = replace(limits, draft_item_tokens=self.drafter.attention.item_tokens)
         self.forward_graphs, self.draw_graphs = Graphs(self.forward), Graphs(self.draw)
@@ -57,22 +56,30 @@ class Runner:
     def allocate_slots(self, num_slots: int) -> None:
         self.limits = replace(self.limits, num_slots=num_slots)
         self.buffers.allocate_slots(num_slots)
+        self.attention.allocate_slots(num_slots)
         if self.drafter:
             self.drafter.allocate_slots(num_slots)
 
+    def allocate_states(self, num_states: int) -> None:
+        """A hybrid's rows each hold one. Prompts run depth first, so few snapshots are wanted at a time."""
+        assert self.model.recurrence
+        num_snapshots = max(num_states // 8, 2)
+        self.limits = replace(self.limits, max_rows=num_states - num_snapshots, num_snapshots=num_snapshots)
+        self.model.recurrence.allocate_states(num_states)
+
     def load_weights(self, files: list[Path]) -> None:
-        self.decoder.weights.load(files)
-        self.limits = replace(self.limits, has_output_head=self.decoder.weights.has_head)
-        self.decoder.group.mirror("load_weights", files)
+        self.model.load(files)
+        self.limits = replace(self.limits, has_output_head=self.model.has_output_head)
+        self.model.group.mirror("load_weights", files)
 
     def reset(self) -> None:
-        self.decoder.group.mirror("reset")
+        self.model.group.mirror("reset")
         if self._lookup:
             self._lookup.corpus.clear()
 
     @device_errors()
     def launch_forward(self, plan: Plan) -> None:
-        self.decoder.group.mirror("launch_forward", plan)
+        self.model.group.mirror("launch_forward", plan)
         buffers = self.buffers
         if len(plan.new_rows):
             buffers.states[buffers.send(plan.new_rows)] = buffers.send(plan.new_states[:, None].view(np.int32))
@@ -88,17 +95,21 @@ class Runner:
         buffers.fill(buffers.tokens, plan.tokens, size)
         buffers.fill(buffers.items, plan.items, len(plan.items))
         buffers.num_items.fill_(len(plan.items))
-        if len(plan.chunks):
+        if recurrence := self.model.recurrence:
+            recurrence.begin_step(plan.segments, buffers.fill)
+        if len(plan.chunks) or (recurrence and recurrence.long_segments):
             self.forward(size, plan.chunks.tolist())
         else:
             self.forward_graphs.run(size)
-        if self.decoder.group.size == 1:  # FlashInfer would load at another time on each rank
+        if self.model.group.size == 1:  # a library would load at another time on each rank
             self.attention.chunks.notice(plan.tokens[:, Token.OFFSET])
+            if recurrence:
+                recurrence.notice(plan.segments)
 
     @device_errors()
     def launch_draws(self, draws: Ints, extras: Extras | None) -> "Launched":
         """Extras come in too many combinations for graphs, and launching them hides behind the forward half."""
-        self.decoder.group.mirror("launch_draws", draws, extras)
+        self.model.group.mirror("launch_draws", draws, extras)
         buffers, count = self.buffers, len(draws)
         further: dict[str, Tensor] = {}
         if count:
@@ -110,7 +121,7 @@ class Runner:
                 self.draw_graphs.run(size)
         return Launched(further | {"outcome": buffers.outcome[:count]})
 
-    def forward(self, size: int, chunks: list[list[int]] | None = None) -> None:
+    def forward(self, size: int, chunks: Sequence[Sequence[int]] = ()) -> None:
         buffers = self.buffers
         rows, offsets, starts, first_parts, num_parts, given = buffers.tokens[:size].T.contiguous()
         positions = buffers.states[:, 0].index_select(0, rows) + offsets
@@ -119,13 +130,17 @@ class Runner:
             given = torch.where(given == FREE, buffers.guesses[rows, (offsets - 1).clamp(0, MAX_DRAFTS)], given)
         ids = torch.where(offsets > 0, given, buffers.slot_tokens.index_select(0, slots))
         buffers.slot_tokens[slots] = ids  # penalties count the drafts before a draw
-        shared = buffers.table, buffers.items, buffers.num_items, buffers.parts, buffers.log_sums
-        batch = Batch(positions, slots, first_parts, num_parts, *shared)
-        attend = partial(self.attention, batch, chunks or [])
+        batch = Batch(positions, slots, first_parts, num_parts, buffers.table, buffers.items, buffers.num_items, chunks)
         taps = self.drafter.head.taps if self.drafter else ()
-        tapped = self.decoder.forward(ids, buffers.stream[:size], buffers.cache, batch, attend, taps)
+        tapped = self.model.forward(ids, buffers.stream[:size], batch, self.attention, taps)
         if self.drafter:
-            self.drafter.follow(ids, starts, batch, tapped)
+            every = torch.arange(size, device=ids.device)
+            self.drafter.follow(ids, starts, batch, tapped or [self.final_states(every)])
+
+    def final_states(self, tokens: Tensor) -> Tensor:
+        """[tokens, hidden] of these tokens of the latest forward half."""
+        stream, attended = self.buffers.stream, self.attention.last_result
+        return self.model.finish(stream.index_select(0, tokens), attended.index_select(0, tokens))
 
     def draw(self, size: int, extras: Extras | None = None) -> dict[str, Tensor]:
         """Sample every position, and keep a row's samples for as long as they equal its drafts.
@@ -136,7 +151,7 @@ class Runner:
         tokens, rows, offsets, starts, num_drafts, sure = buffers.draws[:size].T.contiguous()
         states = buffers.states.index_select(0, rows)
         positions = states[:, 0] + offsets + 1
-        final = self.decoder.finish(buffers.stream.index_select(0, tokens), buffers.parts.index_select(0, tokens))
+        final = self.final_states(tokens)
         sampled, *logprobs = self._sampler(final, states, positions, starts, extras)
         # Samples after a rejected draft land beyond the row's end, where the next ones overwrite them.
         buffers.slot_tokens[buffers.table.index_select(0, starts + positions)] = sampled.clamp(min=0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.kernels.arguments import Edits
-from batchgen.engine.model.decoder import Decoder
+from batchgen.engine.model.model import Model
 from batchgen.engine.runner.buffers import Buffers
 from batchgen.engine.step import FREE, NOT_FINITE, Extras
 
@@ -13,10 +13,10 @@ BLOCK = 256  # of the vocabulary, in the search for the likeliest tokens
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, buffers: Buffers) -> None:
-        self._decoder = decoder
+    def __init__(self, model: Model, buffers: Buffers) -> None:
+        self._model = model
         self._buffers = buffers
-        self._piece = max(LOGITS_AT_ONCE // decoder.shape.vocab // 256, 1) * 256
+        self._piece = max(LOGITS_AT_ONCE // model.vocab // 256, 1) * 256
 
     def __call__(
         self, final: Tensor, states: Tensor, positions: Tensor, starts: Tensor, extras: Extras | None
@@ -24,7 +24,7 @@ class Sampler:
         """The tokens, [draws], followed by the three tensors of `Logprobs` if `extras` asks for them."""
         pieces = [slice(first, first + self._piece) for first in range(0, len(final), self._piece)]
         if extras is None:
-            sample, logits = self._decoder.kernels.sample, self._decoder.logits
+            sample, logits = self._model.kernels.sample, self._model.logits
             return [torch.cat([sample(logits(final[at]), states[at], positions[at]) for at in pieces])]
         buffers = self._buffers
         given, mask_of, masks = map(buffers.send, (extras.given, extras.mask_of, extras.masks))
@@ -33,11 +33,11 @@ class Sampler:
         outputs = []
         for at in pieces:
             edits = Edits(states[at], positions[at], starts[at], buffers.table, buffers.slot_tokens, mask_of[at], masks)
-            outputs.append(self._with_extras(self._decoder.logits(final[at]), edits, given[at], extras, at))
+            outputs.append(self._with_extras(self._model.logits(final[at]), edits, given[at], extras, at))
         return [torch.cat(column) for column in zip(*outputs, strict=True)]
 
     def _with_extras(self, logits: Tensor, edits: Edits, tokens: Tensor, extras: Extras, at: slice) -> list[Tensor]:
-        kernels = self._decoder.kernels
+        kernels = self._model.kernels
         if (extras.given[at] == FREE).any():
             edited = kernels.edit_logits(logits, edits) if extras.edits or len(extras.masks) else logits
             tokens = torch.where(tokens == FREE, kernels.sample(edited, edits.states, edits.positions), tokens)

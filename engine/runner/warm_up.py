@@ -29,7 +29,7 @@ def warm_up(runner: Runner) -> int:
         pooling = np.ones(size, np.float32), np.arange(size, dtype=np.int32)
         runner.draw(size, Extras(free, free, masks, True, logprobs, *pooling))
 
-    with compile_cache(runner.decoder.group.rank):
+    with compile_cache(runner.model.group.rank):
         for size in (8, 2048):  # thin and full steps use different kernels
             plain(size)
         with_extras(8)

@@ -15,8 +15,11 @@ from batchgen.engine.scheduler.ragged import expand, pack, starts_of
 from batchgen.engine.scheduler.rows import Guided, Ticket
 from batchgen.engine.scheduler.running import Running
 from batchgen.engine.scheduler.slots import NO_SLOTS
+from batchgen.engine.scheduler.snapshots import Snapshots
 from batchgen.engine.speculation.policy import DraftPolicy
-from batchgen.engine.step import FREE, ROW_STATE, Drafting, Ints, Item, Limits, Longs, Plan, Token
+from batchgen.engine.step import FREE, ROW_STATE, Drafting, Ints, Item, Limits, Longs, Plan, Segment, Token
+
+NO_SEGMENTS = np.empty((0, len(Segment)), np.int32)
 
 
 class Planner:
@@ -27,6 +30,7 @@ class Planner:
         self._queue = queue
         self._guidance = guidance
         self._counters = counters
+        self._snapshots = Snapshots(limits) if limits.num_snapshots else None
         self.forecast = Forecast(limits.num_slots, limits.max_context)
         self.drafts = DraftPolicy(limits)
         self.finished: list[Ints] = []  # outputs that lookup has yet to be told of
@@ -96,14 +100,17 @@ class Planner:
         A row starts only when all before it have been fed in full. So any slot that it finds in the tree is written by
         this step at the latest, and at most the newest row is ever part fed.
         """
-        running, rows = self._running, self._running.rows
+        running, rows, snapshots = self._running, self._running.rows, self._snapshots
         fed: dict[int, int] = {}
-        fresh: Node | None = None  # the prompt whose last token is, so far, this step's last
+        fresh: Node | None = None  # the prompt whose last token is, so far, this step's last; a state is not shared
         if len(rows) and (unfed := int(rows.unfed[-1])):
             if not budget:
                 return fed
             fed[len(rows) - 1] = min(unfed, budget)
-            budget, draws_left, fresh = budget - unfed, draws_left - 1, running.sample_at(-1).leaf
+            leaf, own = running.sample_at(-1).leaf, int(rows.row[-1])
+            if snapshots:
+                snapshots.feed(len(rows) - 1, own, leaf, leaf.end - unfed, min(unfed, budget), own)
+            budget, draws_left, fresh = budget - unfed, draws_left - 1, None if snapshots else leaf
         if not admit or not self._queue:
             return fed
         self.forecast.begin_step(rows)
@@ -118,6 +125,7 @@ class Planner:
             if not (
                 (budget or leaf is fresh)
                 and slots < self._tree.num_available
+                and (not snapshots or snapshots.has_room)
                 and running.has_room(sample)
                 and self.forecast.reserve(slots, age, steps, sample.can_stop)
             ):
@@ -125,9 +133,15 @@ class Planner:
             self._queue.pop(sample)
             owed += steps - 1 if sample.is_given else 0
             self._guidance.prepare(sample)
-            unfed = running.start(sample, repeat_last).unfed
-            fed[len(rows) + len(running.new_rows) - 1] = min(unfed, budget)
-            budget, draws_left, fresh = budget - unfed, draws_left - 1, leaf
+            sample.num_cached = leaf.end - missing
+            start, state = (
+                snapshots.find(leaf, sample.num_cached) if snapshots else (sample.num_cached - repeat_last, 0)
+            )
+            index, unfed = len(rows) + len(running.new_rows), leaf.end - start
+            own, fed[index] = running.start(sample, unfed, repeat_last).row, min(unfed, budget)
+            if snapshots:
+                snapshots.feed(index, own, leaf, start, fed[index], state)
+            budget, draws_left, fresh = budget - unfed, draws_left - 1, None if snapshots else leaf
         return fed
 
     def _assemble(
@@ -175,4 +189,6 @@ class Planner:
         at = np.flatnonzero(num_draws)
         ticket = Ticket(rows.serial[at], starts_of(num_draws[at]), num_draws[at], match[at])
         finished, self.finished = np.concatenate([NO_SLOTS, *self.finished]), []
-        return Plan(new_rows, new_states, *writes, tokens, work.items, work.chunks, draws, drafting, finished), ticket
+        segments = self._snapshots.take_segments(rows, num_tokens) if self._snapshots else NO_SEGMENTS
+        mixing = work.items, work.chunks, segments
+        return Plan(new_rows, new_states, *writes, tokens, *mixing, draws, drafting, finished), ticket

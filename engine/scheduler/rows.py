@@ -35,6 +35,7 @@ class Sample:
     max_length: int  # prompt included
     new_tokens: int = 0  # what it added to the tree
     serial: int = -1  # of its latest row
+    num_cached: int = 0  # of its tokens, when that row started
     stopped: bool = False  # by the caller
     guide: Guide | None = None
     logprobs: Logprobs | None = None  # from before its latest preemption

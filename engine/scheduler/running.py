@@ -70,17 +70,16 @@ class Running:
             starts = self.table.compact(rows.table - rows.header, rows.header + rows.allocated, rows.capacity)
             rows.table = starts + rows.header
 
-    def start(self, sample: Sample, repeat_last: bool) -> Row:
-        """Give a waiting sample its slots. It joins `rows` at the next `take_in`.
+    def start(self, sample: Sample, unfed: int, repeat_last: bool) -> Row:
+        """Give a waiting sample, which must compute its last `unfed` tokens, its slots.
 
-        With `repeat_last`, its last token is computed again, for its logits, in a slot that no other row reads.
+        It joins `rows` at the next `take_in`. With `repeat_last`, its last token is cached, and is computed again, for
+        its logits, in a slot that no other row reads.
         """
         leaf, sampling = sample.leaf, sample.sampling
         prompt_slots, filled, had = self.tree.acquire(leaf)
-        unfed = int(repeat_last)
         for node, cached in zip(filled, had, strict=True):
             self.tokens.write(node.slots[cached:], node.tokens[cached:])
-            unfed += len(node.tokens) - cached
         header, in_tree = logit_edits(sample), leaf.end - repeat_last
         entries = np.concatenate([header, prompt_slots[:in_tree], self.tree.allocate(1 + repeat_last)])
         slots = entries[len(header) :]
@@ -167,8 +166,7 @@ class Running:
         self.tree.pool.give(self.table.values[(rows.table + rows.in_tree)[indices][index] + place])
         computed = (rows.length - rows.unfed)[indices].tolist()
         for serial, leaf, num_computed in zip(rows.serial[indices].tolist(), leaves, computed, strict=True):
-            del self.samples[serial]
-            self.tree.release(leaf, num_computed)
+            self.tree.release(leaf, max(num_computed, self.samples.pop(serial).num_cached))
         self.matchers[rows.row[indices]] = None
         self._free_rows += rows.row[indices].tolist()
         self.rows = rows.select(np.delete(np.arange(len(rows)), indices))

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchgen.engine.model.layer import Layer
 from batchgen.engine.model.shape import Shape
-from batchgen.engine.model.weights import Layer
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Head:
             stream = normed if self.norm_before_residual else state
         else:
             x = stream = F.linear(torch.cat([x, state], -1), self.fc, self.fc_bias)
-        return F.linear(x, self.layer.qkv, self.layer.qkv_bias).unflatten(-1, (-1, self.shape.head_dim)), stream
+        return kernels.product(x, self.layer.qkv, self.layer.qkv_bias).unflatten(-1, (-1, self.shape.head_dim)), stream
 
     def leave(self, kernels: ModuleType, stream: Tensor) -> tuple[Tensor, Tensor]:
         """From the stream after the layer: the logits, and the state that the next draft reads."""

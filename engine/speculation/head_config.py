@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchgen.engine.model.families import check_supported
+from batchgen.engine.model.families import beyond_fused, quantization_of
 from batchgen.engine.model.files import fetch, read_json
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import EngineError, EngineOptions
@@ -82,7 +82,10 @@ def _check_features(layer: dict[str, Any], flags: dict[str, Any]) -> None:
         if value not in supported:
             raise EngineError(f"it has {key} = {value}; only EAGLE heads with {key} = {supported[-1]} are supported")
     # Heads go by many names of architecture. What they compute is in the other keys and in their tensors.
-    check_supported(layer | {"architectures": ["LlamaModel"], "quantization_config": flags.get("quantization_config")})
+    if reason := beyond_fused(layer | {"architectures": ["LlamaModel"], "model_type": "llama"}):
+        raise EngineError(f"it has {reason}, which is not supported")
+    if quantization := quantization_of(flags):
+        raise EngineError(f"it is quantised with {quantization.get('quant_method')}; use the unquantised head")
 
 
 def _taps(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:

@@ -11,15 +11,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from batchgen.engine.model.decoder import Decoder
+from batchgen.engine.model.checkpoint import HEAD
 from batchgen.engine.model.files import INDEX, SINGLE, fetch, fetch_weights
+from batchgen.engine.model.layer import empty_layer, layer_tensors
+from batchgen.engine.model.model import Model
 from batchgen.engine.model.rope import rope_table
-from batchgen.engine.model.weights import HEAD, empty_layer, layer_tensors
+from batchgen.engine.model.weights import EMBEDDING
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.speculation.head import Head
 from batchgen.engine.speculation.head_config import HeadConfig
 
-EMBEDDING, PICKLED = "embed_tokens.weight", "pytorch_model.bin"
+PICKLED = "pytorch_model.bin"
 # The original EAGLE-3 and SpecForge, then speculators' EAGLE-1.
 OTHER_PREFIXES = {"midlayer": "layers.0", "transformer": "layers.0", "fusion_fc": "fc"}
 
@@ -33,7 +35,7 @@ def empty_head(config: HeadConfig, embedding: Tensor, output: Tensor, positions:
         taps=config.taps,
         embedding=embedding,
         fc=empty(shape.hidden, (taps or 2) * shape.hidden),
-        layer=empty_layer(shape, (2 if taps else 1) * shape.hidden, lambda *size: empty(size)),
+        layer=empty_layer(shape, "full_attention", (2 if taps else 1) * shape.hidden, output),
         output=output,
         joint_tap_norm=empty(taps * shape.hidden) if config.norm_before_fc else None,
         tap_norms=empty(taps, shape.hidden) if config.fc_norm else None,
@@ -44,30 +46,30 @@ def empty_head(config: HeadConfig, embedding: Tensor, output: Tensor, positions:
     )
 
 
-def load_head(config: HeadConfig, target: Decoder) -> Head:
-    stored, weights, vocab = _read_tensors(config.name), target.weights, config.shape.vocab
-    head = empty_head(config, weights.embedding, weights.head, len(target.rope))
+def load_head(config: HeadConfig, target: Model) -> Head:
+    stored, vocab = _read_tensors(config.name), config.shape.vocab
+    head = empty_head(config, target.embedding, target.output, target.max_context)
     # What a checkpoint may leave out gets a place of its own only if it is there, or if the target has no equal.
-    is_reduced, empty = vocab != target.shape.vocab, weights.norm.new_empty
+    is_reduced, empty = vocab != target.vocab, target.embedding.new_empty
     if HEAD in stored or is_reduced:
         head = replace(head, output=empty(vocab, head.shape.hidden))
     if "fc.bias" in stored:
         head = replace(head, fc_bias=empty(head.shape.hidden))
     destinations = _head_tensors(head)
-    if head.output is weights.head:
+    if head.output is target.output:
         del destinations[HEAD]
     if EMBEDDING in stored:
-        destinations[EMBEDDING] = torch.empty_like(weights.embedding)
+        destinations[EMBEDDING] = torch.empty_like(target.embedding)
     if "d2t" in stored or is_reduced:
         destinations["d2t"] = empty(vocab, dtype=torch.int32)
     _copy(config.name, stored, destinations)
 
     # A stored embedding is as a rule the target's, rounded to another precision.
-    if EMBEDDING in stored and not torch.allclose(destinations[EMBEDDING], weights.embedding, rtol=0, atol=1e-6):
+    if EMBEDDING in stored and not torch.allclose(destinations[EMBEDDING], target.embedding, rtol=0, atol=1e-6):
         head = replace(head, embedding=destinations[EMBEDDING])
     if "d2t" in destinations:
         ids = destinations["d2t"] + torch.arange(vocab, dtype=torch.int32, device=head.fc.device)
-        if ids.min() < 0 or ids.max() >= target.shape.vocab:
+        if ids.min() < 0 or ids.max() >= target.vocab:
             raise EngineError(f"the d2t of the draft head {config.name} names tokens that the model does not have")
         head = replace(head, target_ids=ids)
     return head
@@ -99,7 +101,7 @@ def _head_tensors(head: Head) -> dict[str, Tensor]:
         named |= {f"fc_norm.{index}.weight": norm for index, norm in enumerate(head.tap_norms)}
     if not head.taps:
         del named["layers.0.input_layernorm.weight"]
-    return {name: tensor for name, tensor in named.items() if tensor is not None}
+    return {name: tensor for name, tensor in named.items() if isinstance(tensor, Tensor)}
 
 
 def _read_tensors(name: str) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchgen.engine.model.weights import Layer
+from batchgen.engine.model.layer import Layer
 from batchgen.engine.request import EngineError
 from batchgen.engine.speculation.head import Head
 from batchgen.engine.training.target import DTYPE, States
@@ -29,7 +29,7 @@ def fit(head: Head, target_output: Tensor, batches: Sequence[States], progress: 
     target_output: [draft vocabulary, H]. `progress` has, for each step, the share of the training that is over.
     """
     layer = head.layer
-    matrices = [head.fc, layer.qkv, layer.out, layer.gate_up, layer.down]
+    matrices = [x for x in (head.fc, layer.qkv, layer.out, layer.gate_up, layer.down) if isinstance(x, Tensor)]
     norms = [head.tap_norms, head.state_norm, head.output_norm, layer.attention_norm, layer.mlp_norm]
     generator = torch.Generator(head.fc.device).manual_seed(0)
     for matrix in matrices:

@@ -42,7 +42,7 @@ def unroll(head: Head, batch: States, depth: int) -> Iterator[Tensor]:
         values.append(v.repeat_interleave(shape.heads // shape.kv_heads, 1))
         mixed = F.scaled_dot_product_attention(q[:, :, -len(starts) :], torch.cat(keys, 2), torch.cat(values, 2), mask)
         stream = stream.unflatten(0, (rows, -1))[:, -len(starts) :].flatten(0, 1).clone()
-        finish_layer(twins, head.layer, stream, mixed.transpose(1, 2).flatten(0, 1), shape.eps)
+        finish_layer(twins, head.layer, stream, mixed.transpose(1, 2).flatten(0, 1), shape)
         logits, state = head.leave(twins, stream)
         yield logits.unflatten(0, (rows, -1))
         span, mask = starts, torch.cat([mask, itself], 1)

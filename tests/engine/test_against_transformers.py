@@ -14,59 +14,7 @@ from transformers.generation import MinPLogitsWarper, TemperatureLogitsWarper, T
 from batchgen.engine.request import EngineError, EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from tests.engine.drive import SMOL, generate, nested_prompts
-from tests.engine.tiny import FREE_DRAFTS, save_tiny_model, squeeze, start
-
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-ORIGINAL = {"rope_theta": 1e4, "original_max_position_embeddings": 128}
-MODELS = {
-    "llama": ("llama", {}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "attention_bias": True, "num_key_value_heads": 4}),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24}),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
-    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
-}
-
-
-def greedy(model, prompt, count):
-    ids = torch.tensor([prompt])
-    output = model.generate(ids, attention_mask=ids >= 0, max_new_tokens=count, do_sample=False, eos_token_id=None)
-    return output[0, len(prompt) :].tolist()
-
-
-def check_under_pressure(loop, prompts, expected, num_slots):
-    """The same tokens however the job is cut up."""
-    squeeze(loop, costs=FREE_DRAFTS)
-    roomy, sampling = loop.device.limits, Sampling(len(expected[0]))
-    expected = {(i, sample): output for i, output in enumerate(expected) for sample in range(2)}
-    assert generate(loop, prompts, sampling, n=2) == expected
-    assert loop.counters.computed_prompt_tokens < loop.counters.prompt_tokens
-    assert (loop.counters.accepted_tokens > 0) == roomy.speculate
-    squeeze(loop, full_sizes=(7,), max_rows=5)
-    assert generate(loop, prompts, sampling, n=2) == expected
-    squeeze(loop, full_sizes=roomy.full_sizes, max_rows=roomy.max_rows, num_slots=num_slots)
-    loop.scheduler.planner.forecast.reserve = lambda *_: True
-    assert generate(loop, prompts, sampling, n=2) == expected
-    assert loop.counters.preemptions > 0
-
-
-@pytest.mark.parametrize("speculate", [False, True])
-@pytest.mark.parametrize("name", MODELS)
-def test_greedy_output_on_tiny_models(tmp_path, name, speculate):
-    model = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
-    prompts = nested_prompts(np.random.default_rng(0), 96)
-    loop = start(tmp_path, speculate=speculate, kv_tokens=4000)
-    check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
-def test_greedy_output_on_the_gpu(tmp_path, name):
-    model = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
-    prompts = nested_prompts(np.random.default_rng(0), 96)
-    loop = start(tmp_path, "cuda", kv_tokens=4000)
-    check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
+from tests.engine.tiny import FREE_DRAFTS, check_under_pressure, greedy, save_tiny_model, squeeze, start
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +105,7 @@ def test_sharded_weights_load(tmp_path):
     [
         (lambda tensors: tensors.pop("model.norm.weight"), "lack 1 tensors, such as norm.weight"),
         (lambda tensors: tensors.update(extra=torch.ones(1)), "holds the tensor extra"),
-        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}), r"model.norm.weight is \[1\]"),
+        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}), r"norm.weight is \[1\]"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(tmp_path, edit, message):
@@ -167,14 +115,16 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, edit, message):
         start(tmp_path)
 
 
+W4A16 = {"weights": {"type": "int", "num_bits": 4}}
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"architectures": ["MistralForCausalLM"], "model_type": "mistral", "max_position_embeddings": 9000}, "4096"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}, r"blocks of \[32, 32\]"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"all": W4A16}}}, "int4"),
     ],
 )
 def test_an_unsupported_model_is_refused_by_name_without_its_weights(tmp_path, change, named):

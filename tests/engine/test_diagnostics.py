@@ -15,7 +15,7 @@ def test_the_logit_check_passes_the_right_weights_and_fails_wrong_ones(tmp_path)
     options = EngineOptions(str(tmp_path), device="cpu")
     loop = start_engine(options)
     assert check_logits(loop, options)["engine_worst_error"] < 1e-4
-    loop.device.decoder.weights.layers[0].down.mul_(1.1)
+    loop.device.model.weights.layers[0].down.mul_(1.1)
     assert check_logits(loop, options)["engine_mean_error"] > 1e-2
 
 
@@ -33,7 +33,7 @@ def test_half_precision_logits_on_the_gpu_are_as_close_as_those_of_transformers(
     options = EngineOptions(SMOL, device="cuda", dtype=dtype, kv_tokens=50_000)
     loop, tokenizer = start_engine(options), AutoTokenizer.from_pretrained(SMOL)
     if dtype == "float16":  # on Triton alone, as when FlashInfer is missing
-        loop.device.attention.chunks.prepare = lambda wait=False: None
+        loop.device.attention.chunks.library.prepare = lambda wait=False: None
     ledger = " ".join(f"On day {day} the shop sold {day * 7 % 31} loaves." for day in range(100))
     notes = [" ".join(f"Shelf {shelf} holds {shelf * 3} {good}." for shelf in range(30)) for good in ("jars", "tins")]
     texts = [f"{ledger}\n{note}\nCopy the line about shelf {shelf}." for note in notes for shelf in range(24)]

@@ -27,7 +27,7 @@ WRITTEN = Path(__file__).parent / "speculators_heads"
 def target(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     model = save_tiny_model(folder, vocab_size=24, hidden_size=16, num_hidden_layers=8).requires_grad_(False)
-    return model, start(folder, speculate=False, kv_tokens=100).device.decoder, folder
+    return model, start(folder, speculate=False, kv_tokens=100).device.model, folder
 
 
 @pytest.fixture
@@ -52,10 +52,10 @@ def forward(head, ids, states):
     """One pass over a text through the engine's own pieces: the logits, and the states for the next pass."""
     qkv, stream = head.enter(twins, ids, states.clone())
     cache, places = torch.zeros(len(ids), head.shape.kv_heads, 2, head.shape.head_dim), torch.arange(len(ids))
-    twins.rope_and_store(qkv, cache, head.rope, head.layer.qk_norms, head.shape.eps, Batch(places, places, *[None] * 7))
+    twins.rope_and_store(qkv, cache, head.rope, head.layer.qk_norms, head.shape.eps, Batch(places, places, *[None] * 5))
     q, (k, v) = qkv[:, : head.shape.heads].transpose(0, 1), cache.permute(2, 1, 0, 3)
     mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    finish_layer(twins, head.layer, stream, mixed.transpose(0, 1), head.shape.eps)
+    finish_layer(twins, head.layer, stream, mixed.transpose(0, 1), head.shape)
     return head.leave(twins, stream)
 
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from batchgen.engine.kernels import twins
 from batchgen.engine.loop import Loop
-from batchgen.engine.model.weights import Layer
+from batchgen.engine.model.layer import empty_layer
+from batchgen.engine.model.rope import rope_table
 from batchgen.engine.request import EngineOptions, Sampling
 from batchgen.engine.speculation.head import Head
 from batchgen.engine.speculation.policy import DraftPolicy
@@ -35,23 +36,21 @@ def random_head(decoder, version):
         return 0.15 * torch.randn(size, device=DEVICE)
 
     torch.manual_seed(1)
-    shape, weights = replace(decoder.shape, layers=1), decoder.weights
-    qkv = matrix(128, 64 if version == 1 else 128)
-    layer = Layer(
-        1 + matrix(64), qkv, None, None, matrix(64, 64), None, 1 + matrix(64), matrix(192, 64), matrix(64, 96)
-    )
+    shape, embedding = replace(decoder.shape, layer_types=("full_attention",)), decoder.embedding
+    rope = rope_table({"max_position_embeddings": 512}, shape.head_dim, 512, DEVICE)
+    layer = empty_layer(shape, "full_attention", 64 if version == 1 else 128, embedding)
+    for name in ("qkv", "attention_norm", "out", "mlp_norm", "gate_up", "down"):
+        getattr(layer, name).copy_(("norm" in name) + matrix(*getattr(layer, name).shape))
     if version == 1:
-        return Head(
-            shape, decoder.rope, (), weights.embedding, matrix(64, 128), layer, weights.head, fc_bias=matrix(64)
-        )
+        return Head(shape, rope, (), embedding, matrix(64, 128), layer, decoder.output, fc_bias=matrix(64))
     ids = torch.arange(0, 96, 2, dtype=torch.int32, device=DEVICE)
     norms = {"state_norm": 1 + matrix(64), "output_norm": 1 + matrix(64)}
-    return Head(shape, decoder.rope, (1, 2, 3), weights.embedding, matrix(64, 192), layer, matrix(48, 64), ids, **norms)
+    return Head(shape, rope, (1, 2, 3), embedding, matrix(64, 192), layer, matrix(48, 64), ids, **norms)
 
 
 def with_head(plain, version):
-    head = random_head(plain.device.decoder, version)
-    loop = Loop(start_runner(plain.device.decoder, head, EngineOptions("", kv_tokens=4000)), plain.info, plain.grammars)
+    head = random_head(plain.device.model, version)
+    loop = Loop(start_runner(plain.device.model, head, EngineOptions("", kv_tokens=4000)), plain.info, plain.grammars)
     squeeze(loop, costs=FREE_DRAFTS)
     return head, loop
 

@@ -8,16 +8,18 @@ import pytest
 import torch
 
 from batchgen.engine.attention.chunks import ChunkAttention
+from batchgen.engine.attention.heads import DeltaHeads, Heads
+from batchgen.engine.attention.recurrence import Recurrence
 from batchgen.engine.attention.tiles import gpu_tile
 from batchgen.engine.kernels import twins
-from batchgen.engine.kernels.arguments import Batch, Edits, Routing
-from batchgen.engine.model.shape import Shape
+from batchgen.engine.kernels.arguments import FP8, Batch, Edits, Parts, Quantized, Routing, Update
+from batchgen.engine.model import fp8
 from batchgen.engine.step import MAX_DRAFTS, NOT_FINITE, OWN_PART, ROW_STATE
 
 kernels = pytest.importorskip("batchgen.engine.kernels.on_gpu", reason="needs Triton")
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
-HEADS = [(8, 2, 128), (9, 3, 64), (6, 1, 80)]  # query heads, KV heads, width
+FP8_TOLERANCE = 0.05 if GPU else 0.4  # the interpreter rounds to FP8 wrongly where the exponent should rise
 
 
 @pytest.fixture(autouse=True)
@@ -33,15 +35,17 @@ def ints(values):
     return torch.as_tensor(values, device=DEVICE).int()
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, tolerance=1.5e-2 if GPU else 1e-5):
     """Row by row, so that one wrong row cannot hide among many."""
-    error = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    assert error.max() < (1.5e-2 if GPU else 1e-5)
+    if isinstance(expected, Quantized):
+        actual, expected, tolerance = twins.dequantize(actual), twins.dequantize(expected), FP8_TOLERANCE
+    actual, expected = actual.float(), expected.float()
+    worst = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)).max())
+    assert worst < tolerance
 
 
-def make_batch(positions, heads, dim, items=(), num_parts=None, num_slots=2000):
+def make_batch(positions, items=(), num_parts=None, num_slots=2000):
     num_parts = ints(num_parts or [0] * len(positions))
-    parts = torch.full((len(positions) + int(num_parts.sum()), heads, dim), math.nan, device=DEVICE, dtype=DTYPE)
     return Batch(
         positions=ints(positions),
         slots=ints(torch.randperm(num_slots)[: len(positions)]),
@@ -50,25 +54,46 @@ def make_batch(positions, heads, dim, items=(), num_parts=None, num_slots=2000):
         table=ints(torch.randperm(num_slots)),
         items=ints(items),
         num_items=ints([len(items)]),
-        parts=parts,
-        log_sums=parts[..., 0].float().clone(),
+        chunks=items,
     )
 
 
-def copy_of(batch):
-    return replace(batch, parts=batch.parts.clone(), log_sums=batch.log_sums.clone())
+def make_parts(batch, heads):
+    size = len(batch.positions) + int(batch.num_parts.sum()), heads.count, heads.dim
+    values = torch.full(size, math.nan, device=DEVICE, dtype=DTYPE)
+    return Parts(values, values[..., 0].float().clone())
 
 
-@pytest.mark.parametrize("width", [576, 4096])
-def test_rms_norm(width):
+def weight_in(kind, *size):
+    if kind == "plain":
+        return randn(*size) / 8
+    weight = fp8.empty_fp8(size, kind == "blocks", torch.device(DEVICE))
+    weight.values.copy_(randn(*size))
+    weight.scales.uniform_(0.05, 0.2)
+    return weight
+
+
+@pytest.mark.parametrize(("width", "updated", "normed", "in_fp8"), [(576, 0, 0, 0), (4096, 1, 0, 1), (2560, 1, 1, 0)])
+def test_rms_norm(width, updated, normed, in_fp8):
     x, weight = randn(7, width), randn(width)
-    assert_close(kernels.rms_norm(x, weight, 1e-5), twins.rms_norm(x, weight, 1e-5))
+    update, before = Update(randn(7, width), randn(width) if normed else None) if updated else None, x.clone()
+    assert_close(
+        kernels.rms_norm(x, weight, 1e-5, update, in_fp8), twins.rms_norm(before, weight, 1e-5, update, in_fp8)
+    )
+    assert_close(x, before)
+
+
+@pytest.mark.parametrize("kind", ["rows", "blocks"])
+def test_product(kind):
+    x, weight, bias = twins.quantize(randn(900 if GPU else 70, 320)), weight_in(kind, 144, 320), randn(144)
+    assert_close(kernels.product(x, weight, bias), twins.product(x, weight, bias))
 
 
 @pytest.mark.parametrize("tokens", [8, *([600, 2200, 3500] if GPU else [])])
-def test_gated_product(tokens):
-    x, weight = randn(tokens, 96), randn(2 * 1032, 96) / 8
-    assert_close(kernels.gated_product(x, weight), twins.gated_product(x, weight))
+@pytest.mark.parametrize(("kind", "gelu"), [("plain", False), ("plain", True), ("rows", False)])
+def test_gated_product(tokens, kind, gelu):
+    arguments = randn(tokens, 96), weight_in(kind, 2 * 1032, 96), gelu, kind != "plain"
+    assert_close(kernels.gated_product(*arguments), twins.gated_product(*arguments))
 
 
 @pytest.mark.skipif(GPU, reason="gated_product chooses this kernel on the GPUs that it suits")
@@ -76,39 +101,58 @@ def test_fused_gated_product():
     from batchgen.engine.kernels.gated import fused_product
 
     x, weight, out = randn(2200, 96), randn(2 * 136, 96) / 8, randn(2200, 136)
-    fused_product(x, weight, out, programs=5)  # 36 tiles, so the last is halved
+    fused_product(x, weight, out, False, programs=5)  # 36 tiles, so the last is halved
     assert_close(out, twins.gated_product(x, weight))
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize(("tokens", "normalize"), [(3, True), (900 if GPU else 150, False)])
-def test_add_experts(tokens, normalize):
-    routing, gate_up, down = Routing(randn(5, 128) / 8, 2, normalize), randn(5, 2 * 72, 128) / 8, randn(5, 128, 72) / 4
-    x, actual = randn(tokens, 128), randn(tokens, 128)
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:All-NaN")
+@pytest.mark.parametrize(
+    ("tokens", "normalize", "kind"), [(3, True, "plain"), (900 if GPU else 150, False, "plain"), (9, True, "blocks")]
+)
+def test_add_experts(tokens, normalize, kind):
+    routing = Routing(randn(5, 256) / 8, 2, normalize)
+    gate_up, down = weight_in(kind, 5, 2 * 80, 256), weight_in(kind, 5, 256, 80)
+    x, actual = randn(tokens, 256), randn(tokens, 256)
     expected, x[0] = actual.clone(), math.nan  # as padding may be
     kernels.add_experts(actual, x, routing, gate_up, down)
     twins.add_experts(expected, x, routing, gate_up, down)
-    assert_close(actual[1:], expected[1:])
+    assert_close(actual[1:], expected[1:], *[FP8_TOLERANCE] * (kind != "plain"))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS)
-def test_rope_and_store(heads, kv_heads, dim):
-    batch, rope = make_batch([0, 5, 49, 5], heads, dim), randn(50, dim).float()
-    norms = None if dim == 64 else randn(2, dim)
-    before = randn(4, heads + 2 * kv_heads, dim), randn(2000, kv_heads, 2, dim)
-    before[0][3, -1, 7] = math.inf
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turned", "normed", "in_fp8"),
+    [(8, 2, 128, 128, 1, 0), (9, 3, 64, 64, 0, 1), (6, 1, 80, 20, 1, 0), (2, 2, 96, 0, 0, 0)],
+)
+def test_rope_and_store(heads, kv_heads, dim, turned, normed, in_fp8):
+    batch, rope = make_batch([0, 5, 49, 5]), randn(50, turned).float() if turned else None
+    norms, own = randn(2, dim) if normed else None, heads + 2 * kv_heads
+    before = randn(4, own + 3, dim), randn(2000, kv_heads, 2, dim).to(FP8 if in_fp8 else DTYPE)
+    before[0][3, own - 1, 7] = math.inf if GPU or not in_fp8 else 0  # the interpreter has no NaN in FP8
+    before[0][2, own - 1, 7] = 1000
     actual, expected = ([x.clone() for x in before] for _ in range(2))
-    kernels.rope_and_store(*actual, rope, norms, 1e-6, batch)
-    twins.rope_and_store(*expected, rope, norms, 1e-6, batch)
-    assert_close(actual[0][:, :heads], expected[0][:, :heads])
-    assert torch.equal(actual[1].isnan(), expected[1].isnan())
-    assert_close(actual[1].nan_to_num(), expected[1].nan_to_num())
+    for module, (qkv, cache) in ((kernels, actual), (twins, expected)):
+        module.rope_and_store(qkv[:, :own], cache, rope, norms, 1e-6, batch)
+    assert_close(actual[0].clamp(max=1000), expected[0].clamp(max=1000))
+    assert torch.equal(actual[1].float().isnan(), expected[1].float().isnan())
+    assert_close(actual[1].float().nan_to_num(), expected[1].float().nan_to_num(), *[FP8_TOLERANCE] * in_fp8)
 
 
-@pytest.mark.parametrize("queries", [16, 64])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS)
-def test_attention_and_merge(heads, kv_heads, dim, queries):
-    full = queries // (heads // kv_heads)
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "in_fp8"),
+    [
+        (Heads(8, 2, 128, 0.1), False),
+        (Heads(8, 2, 128, 0.1), True),
+        (Heads(9, 3, 64, 0.1, window=200, sinks=True), False),
+        (Heads(6, 1, 80, 0.1, cap=3), False),
+        (Heads(4, 2, 256, 0.06, window=30), False),
+        (Heads(8, 1, 512, 0.04), False),
+    ],
+)
+def test_attention_and_merge(heads, in_fp8, wide):
+    tile = replace(gpu_tile(heads, 2, 1), programs=3)
+    full = (tile.wide if wide else tile.thin) // heads.group
     # A full causal tile, a first token, and two rows under a prefix in two pieces, of which one ends before its bound.
     positions = [*range(300, 300 + full), 0, 420, 555]
     items = [
@@ -119,31 +163,56 @@ def test_attention_and_merge(heads, kv_heads, dim, queries):
         (full + 1, 1, 600, 401, 425, OWN_PART),
         (full + 2, 1, 1200, 401, 556, OWN_PART),
     ]
-    actual = make_batch(positions, heads, dim, items, [0] * (full + 1) + [2, 2])
-    expected, cache = copy_of(actual), randn(2000, kv_heads, 2, dim)
-    cache[actual.table[600 + 421 : 1200]] = math.nan  # stale slots
-    q = 2 * randn(len(positions), heads + 2, dim)
-    for module, batch in ((kernels, actual), (twins, expected)):
-        module.attend(
-            q[:, :heads], cache, batch, replace(gpu_tile(heads // kv_heads, dim, torch.bfloat16, 1), programs=3)
-        )
-        module.merge(batch)
-    assert_close(actual.parts, expected.parts)
-    assert_close(actual.log_sums, expected.log_sums)
+    batch, cache = make_batch(positions, items, [0] * (full + 1) + [2, 2]), randn(2000, heads.kv_count, 2, heads.dim)
+    cache[batch.table[600 + 421 : 1200]] = math.nan  # stale slots
+    q, sinks = 2 * randn(len(positions), heads.count + 2, heads.dim), 4 + randn(heads.count) if heads.sinks else None
+    actual, expected = make_parts(batch, heads), make_parts(batch, heads)
+    for module, parts in ((kernels, actual), (twins, expected)):
+        module.attend(q[:, : heads.count], cache.to(FP8) if in_fp8 else cache, batch, parts, heads, tile)
+        module.merge(batch, parts, sinks)
+    assert_close(actual.values, expected.values, *[1.5e-2] * in_fp8)
+    assert_close(actual.log_sums.clamp(min=-99), expected.log_sums.clamp(min=-99), *[1.5e-2] * in_fp8)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS[:2])
-def test_flashinfer_chunks(heads, kv_heads, dim):
+@pytest.mark.parametrize("heads", [Heads(8, 2, 128, 0.1), Heads(9, 3, 64, 0.1)])
+def test_flashinfer_chunks(heads):
     pytest.importorskip("flashinfer")
-    attention = ChunkAttention(Shape(1, 1, 1, heads, kv_heads, dim, 1, 0, *[False] * 4), torch.device("cuda", 0), DTYPE)
-    attention.prepare(wait=True)
+    attention = ChunkAttention([heads], randn(1))
+    attention.library.prepare(wait=True)
     chunks = [(0, 1100, 0, 0, 1100, OWN_PART), (1100, 333, 1100, 0, 833, OWN_PART)]
-    actual = make_batch([*range(1100), *range(500, 833)], heads, dim, chunks)
-    expected, cache, q = copy_of(actual), randn(2000, kv_heads, 2, dim), 2 * randn(1433, heads + 2, dim)
-    attention(q[:, :heads], cache, actual, chunks)
-    twins.attend(q[:, :heads], cache, expected, None)
-    assert_close(actual.parts, expected.parts)
+    batch = make_batch([*range(1100), *range(500, 833)], chunks)
+    actual, expected = make_parts(batch, heads), make_parts(batch, heads)
+    cache, q = randn(2000, heads.kv_count, 2, heads.dim), 2 * randn(1433, heads.count + 2, heads.dim)[:, : heads.count]
+    attention(q, cache, batch, actual.values)
+    twins.attend(q, cache, batch, expected, heads, None)
+    assert_close(actual.values, expected.values)
+
+
+@pytest.mark.parametrize("heads", [DeltaHeads(2, 4, 24, 20, 4), *[DeltaHeads(16, 32, 128, 128, 4)] * GPU])
+def test_recurrence(heads):
+    """Two steps: a row passes a snapshot, one starts from it, a state is copied, and tails outlast segments."""
+    long = 1100 if heads.key_dim == 128 else 10
+    steps = (
+        [(0, long, 0, 3, 0), (long, 2, 3, 1, 1), (long + 2, 1, 3, 2, 1)],
+        [(3, 1, 1, 1, 0), (0, 0, 2, 4, 0), (0, 3, 4, 2, 1)],
+    )
+    actual, expected = (Recurrence(heads, 1, randn(1), module) for module in (kernels, twins))
+    if long > 1000:
+        pytest.importorskip("fla")
+        actual.library.prepare(wait=True)
+        assert actual.library.kernel
+    channels, convolution = sum(heads.widths), randn(heads.taps, sum(heads.widths)).T
+    for recurrence in (actual, expected):
+        recurrence.allocate_states(4)
+    for segments, tokens in zip(steps, (long + 3, 4), strict=True):
+        x, rates, read = randn(tokens, channels + 16), torch.rand(2, tokens, heads.value_count, device=DEVICE), []
+        for recurrence in (actual, expected):
+            recurrence.begin_step(np.array(segments, np.int32), lambda buffer, array, n: buffer[:n].copy_(ints(array)))
+            read.append(recurrence(0, x[:, :channels], convolution, -rates[0] / 10, rates[1]))
+        assert_close(read[0].flatten(1), read[1].flatten(1))
+    gate, norm = randn(4, heads.widths[2] + 16)[:, 16:], randn(heads.value_dim).float()
+    assert_close(kernels.gated_norm(read[0], gate, norm, 1e-6), twins.gated_norm(read[0], gate, norm, 1e-6))
 
 
 @pytest.mark.parametrize("vocab", [100, 49152 if GPU else 9001])

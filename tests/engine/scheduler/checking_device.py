@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from batchgen.engine.request import Logprobs
-from batchgen.engine.step import FREE, MAX_DRAFTS, OWN_PART, Outcome
+from batchgen.engine.step import FREE, MAX_DRAFTS, NUM_LEVELS, OWN_PART, Outcome
 
 
 def fingerprint(text):
@@ -27,6 +27,7 @@ class CheckingDevice:
         self.limits, self.min_chunk = limits, min_chunk
         self.table, self.slot_tokens, self.keys = {}, {}, {}
         self.last, self.seed, self.guesses = {}, {}, {}
+        self.states = {0: ()}  # each is the text that it has taken in
         self.computed = Counter()  # by text
         self.num_reads = 0
         self.step_sizes = []
@@ -46,6 +47,8 @@ class CheckingDevice:
         self.step_sizes.append(len(plan.tokens))
         self.texts = self._forward(plan)
         self._check_attention(plan, self.texts)
+        if self.limits.num_snapshots:
+            self._check_segments(plan.segments, self.texts)
 
     def launch_draws(self, draws, extras):
         outcome = self._draw(draws, self.texts, extras)
@@ -62,7 +65,9 @@ class CheckingDevice:
             else:
                 texts.append(self._text(table, self.last[row] + offset + 1))
             slot = self.table[table + len(texts[-1]) - 1]
-            assert 1 <= slot <= self.limits.num_slots and slot not in written
+            assert 1 <= slot <= self.limits.num_slots
+            # A hybrid computes cached tokens again, to the same keys.
+            assert slot not in written or (self.limits.num_snapshots and self.keys[slot] == texts[-1])
             written.add(slot)
             self.keys[slot] = texts[-1]
         self.computed.update(texts)
@@ -84,6 +89,22 @@ class CheckingDevice:
             assert sorted(parts[token]) == [OWN_PART, *range(num_parts)] and first_part == next_part
             next_part += num_parts
         assert next_part <= len(texts) + self.limits.max_parts
+
+    def _check_segments(self, segments, texts):
+        assert sorted(token for first, count, *_ in segments for token in range(first, first + count)) == [
+            *range(len(texts))
+        ]
+        assert list(segments[:, 4]) == sorted(segments[:, 4]) and segments[:, 4].max() < NUM_LEVELS
+        for level in range(NUM_LEVELS):
+            own = segments[segments[:, 4] == level, :4].tolist()
+            uses = Counter(state for *_, source, target in own for state in {source, target})
+            for first, count, source, target in own:
+                assert uses[target] == 1, "a level's segments run at once"
+                assert 1 <= target <= self.limits.max_rows + self.limits.num_snapshots
+                self.states[target] = self.states[source]
+                for text in texts[first : first + count]:
+                    assert text[:-1] == self.states[target]
+                    self.states[target] = text
 
     def _draw(self, draws, texts, extras):
         vocab = self.limits.vocab_size

@@ -9,7 +9,7 @@ import pytest
 from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.loop import Loop
 from batchgen.engine.request import Finish, Sampling
-from batchgen.engine.scheduler import items, radix, running
+from batchgen.engine.scheduler import items, radix, running, snapshots
 from batchgen.engine.scheduler.states import SAMPLE_STRIDE
 from batchgen.engine.step import Costs, Limits
 from tests.engine.drive import generate, make_requests, unpack
@@ -36,6 +36,7 @@ def short_spans(monkeypatch):
     monkeypatch.setattr(items, "MIN_SHARED", 2)
     monkeypatch.setattr(items, "MIN_PIECE", 4)
     monkeypatch.setattr(running, "HEADROOM", 2)
+    monkeypatch.setattr(snapshots, "MIN_SAVED", 2)
 
 
 def make_loop(limits, min_chunk=None):
@@ -84,7 +85,7 @@ def check_slots(scheduler):
     assert all(len(node.slots) or node.num_waiting for node in nodes[1:]), "a node has outlived its use"
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(180))
 def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monkeypatch):
     rng = random.Random(seed)
     size, num_slots = rng.choice([3, 8, 40]), rng.choice([72, 100, 400])
@@ -99,7 +100,8 @@ def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monk
         full_sizes=(size // 2 + 1, size),
         item_tokens=rng.choice([1, 3, 8]),
         max_parts=rng.choice([4, 200]),
-        speculate=rng.random() < 0.6,
+        speculate=seed < 120 and rng.random() < 0.6,
+        num_snapshots=0 if seed < 120 else rng.choice([2, 5, 50]),
     )
     loop = make_loop(limits, rng.choice([None, 300]))
     if rng.random() < 0.5:  # a forecast that is always wrong, for the sake of preemption

@@ -1,0 +1,139 @@
+"""Gated DeltaNet over a step's segments, in place in the pool of states. `twins` states what each kernel computes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchgen.engine.attention.heads import DeltaHeads
+from batchgen.engine.kernels.arguments import Level
+from batchgen.engine.step import Segment
+
+SEGMENT_WIDTH = tl.constexpr(len(Segment))
+FIRST_TOKEN, NUM_TOKENS, SOURCE, TARGET = (tl.constexpr(int(column)) for column in list(Segment)[:4])
+# Only the device knows how many segments there are, so each program takes every so-manyth piece of work.
+PROGRAMS = 8192
+
+
+@triton.jit
+def _inputs(
+    x, tail, places, count, channels, is_channel, STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr
+):
+    """At these places in a segment. Negative ones lie in the tail that came before it."""
+    at = tl.where(places < 0, tail + (places + TAPS - 1) * CHANNELS, x + places * STRIDE)
+    return tl.load(at + channels, is_channel & (places < count), 0)
+
+
+@triton.jit(do_not_specialize=["level"])
+def _convolve(
+    x, weight, tails, out, segments, bounds, level,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+):  # fmt: skip
+    """A piece of work is one segment's channels of one head."""
+    blocks: tl.constexpr = (CHANNELS + DIM - 1) // DIM
+    first_work, end = tl.load(bounds + level) * blocks, tl.load(bounds + level + 1) * blocks
+    for work in range(first_work + tl.program_id(0), end, tl.num_programs(0)):
+        segment, head = segments + work // blocks * SEGMENT_WIDTH, work % blocks
+        first, count = tl.load(segment + FIRST_TOKEN), tl.load(segment + NUM_TOKENS)
+        source = tails + tl.load(segment + SOURCE) * (TAPS - 1) * CHANNELS
+        target = tails + tl.load(segment + TARGET) * (TAPS - 1) * CHANNELS
+        channels = head * DIM + tl.arange(0, BLOCK_D)[None, :]
+        is_channel = (channels < CHANNELS) & (tl.arange(0, BLOCK_D)[None, :] < DIM)
+        own = x + first * STRIDE
+        for block in range(0, count, BLOCK_T):
+            places = block + tl.arange(0, BLOCK_T)[:, None]
+            mixed = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+            for tap in tl.static_range(TAPS):
+                inputs = _inputs(
+                    own, source, places - (TAPS - 1 - tap), count, channels, is_channel, STRIDE, CHANNELS, TAPS
+                )
+                mixed += inputs.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, is_channel, 0).to(
+                    tl.float32
+                )
+            mixed *= tl.sigmoid(mixed)
+            mixed *= tl.where(head < KEYS, tl.rsqrt(tl.sum(mixed * mixed, 1) + 1e-6), 1)[:, None]
+            tl.store(out + (first + places) * CHANNELS + channels, mixed, is_channel & (places < count))
+        taps = tl.arange(0, BLOCK_TAPS)[:, None]
+        tail = _inputs(own, source, count - (TAPS - 1) + taps, count, channels, is_channel, STRIDE, CHANNELS, TAPS)
+        tl.debug_barrier()  # the source is often the target
+        tl.store(target + taps * CHANNELS + channels, tail, is_channel & (taps < TAPS - 1))
+
+
+def convolve(x: Tensor, weight: Tensor, tails: Tensor, out: Tensor, level: Level, heads: DeltaHeads) -> None:
+    _convolve[(PROGRAMS if x.is_cuda else 3,)](
+        x, weight, tails, out, *level, x.stride(0), x.shape[1], heads.taps, 2 * heads.key_count, heads.key_dim,
+        8, triton.next_power_of_2(heads.key_dim), triton.next_power_of_2(heads.taps), num_warps=1,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["level", "limit"])
+def _recur(
+    qkv, log_kept, written, states, out, segments, bounds, level, limit, scale,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    """A piece of work is some columns of one head's state, which stay in registers through the segment."""
+    blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    channels: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
+    first_work, end = tl.load(bounds + level) * HEADS * blocks, tl.load(bounds + level + 1) * HEADS * blocks
+    for work in range(first_work + tl.program_id(0), end, tl.num_programs(0)):
+        segment, head = segments + work // (HEADS * blocks) * SEGMENT_WIDTH, work // blocks % HEADS
+        first, count = tl.load(segment + FIRST_TOKEN), tl.load(segment + NUM_TOKENS)
+        source, target = tl.load(segment + SOURCE).to(tl.int64), tl.load(segment + TARGET).to(tl.int64)
+        if count < limit:
+            rows, columns = tl.arange(0, BLOCK_K)[:, None], work % blocks * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+            is_row, is_column = rows < K, (columns < V) | (V % BLOCK_V == 0)
+            cells = states + (head * K + rows) * V + columns
+            state = tl.load(cells + source * (HEADS * K * V), is_row & is_column, 0)
+            queries = qkv + head // (HEADS // KEY_HEADS) * K + rows
+            values = qkv + 2 * KEY_HEADS * K + head * V + columns
+            for token in range(first, first + count):
+                q = tl.load(queries + token * channels, is_row, 0).to(tl.float32)
+                k = tl.load(queries + token * channels + KEY_HEADS * K, is_row, 0).to(tl.float32)
+                v = tl.load(values + token * channels, is_column, 0).to(tl.float32)
+                kept, share = tl.exp(tl.load(log_kept + token * HEADS + head)), tl.load(written + token * HEADS + head)
+                change = (v - kept * tl.sum(state * k, 0, keep_dims=True)) * share
+                state = state * kept + k * change
+                read = tl.sum(state * q, 0, keep_dims=True) * scale
+                tl.store(out + (token * HEADS + head) * V + columns, read, is_column)
+            tl.store(cells + target * (HEADS * K * V), state, is_row & is_column)
+
+
+def recur(
+    qkv: Tensor,
+    log_kept: Tensor,
+    written: Tensor,
+    states: Tensor,
+    out: Tensor,
+    level: Level,
+    heads: DeltaHeads,
+    limit: int,
+    block: int = 32,
+    warps: int = 1,
+) -> None:
+    _recur[(PROGRAMS if qkv.is_cuda else 3,)](
+        qkv, log_kept, written, states, out, *level, limit, heads.key_dim**-0.5,
+        heads.key_count, heads.value_count, heads.key_dim, heads.value_dim,
+        triton.next_power_of_2(heads.key_dim), block, num_warps=warps,
+    )  # fmt: skip
+
+
+@triton.jit
+def _gated_norm(
+    x, gate, weight, out, eps,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    token, heads, dims = tl.program_id(0), tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    at, inside = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
+    values = tl.load(x + token * HEADS * DIM + at, inside, 0).to(tl.float32)
+    gates = tl.load(gate + token * STRIDE + at, inside, 0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * tl.load(weight + dims, dims < DIM, 0)
+    tl.store(out + token * HEADS * DIM + at, values * gates * tl.sigmoid(gates), inside)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, (tokens, heads, dim) = torch.empty_like(x), x.shape
+    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(dim)
+    _gated_norm[(tokens,)](x, gate, weight, out, eps, gate.stride(0), heads, dim, *blocks)
+    return out

@@ -1,0 +1,117 @@
+"""FP8 checkpoints, `quantize` and `kv_dtype`, against transformers with the same rounding."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+
+from batchgen.engine.diagnostics.logits import check_logits
+from batchgen.engine.kernels.arguments import FP8, Quantized
+from batchgen.engine.request import EngineError, EngineOptions, Sampling
+from batchgen.engine.start import start_engine
+from tests.engine.drive import generate, nested_prompts, results_of
+from tests.engine.fused_families import FUSED
+from tests.engine.tiny import save_tiny_model, start
+
+PROMPTS = nested_prompts(np.random.default_rng(0), 96)
+BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+SCHEME = {"type": "float", "num_bits": 8}
+COMPRESSED = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"group_0": {"weights": SCHEME, "input_activations": SCHEME}},
+}
+WIDE = {"hidden_size": 256, "intermediate_size": 400, "head_dim": 64}
+
+
+def rounded(x):
+    scales = x.abs().amax(-1, keepdim=True) / 448
+    return (x / scales).to(FP8).float() * scales
+
+
+def save_quantized(folder, strategy, skipped=()):
+    """Rewrites a saved model as its publishers would. Returns what each matrix then stands for."""
+    tensors, meant = load_file(folder / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith("proj.weight") and not any(x in name for x in skipped)]:
+        weight = tensors[name]
+        if strategy == "block":
+            scales = F.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+            scales *= 1 + torch.rand_like(scales)  # so that no two blocks' are alike
+            full = torch.kron(scales, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+            tensors[f"{name}_scale_inv"] = scales
+        else:
+            full = (weight.abs().amax(1, keepdim=True) if strategy == "channel" else weight.abs().max()[None]) / 448
+            tensors |= {f"{name}_scale": full, name.replace("weight", "input_scale"): torch.ones(1)}
+        tensors[name] = (weight / full).to(FP8)
+        meant[name] = tensors[name].float() * full
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = BLOCKS if strategy == "block" else COMPRESSED
+    (folder / "config.json").write_text(json.dumps(config))
+    return meant
+
+
+def assert_same_logprobs(loop, model, quantized):
+    """One rounding that falls the other way moves a whole row, so most rows must agree closely, not all."""
+    for name in quantized:
+        model.get_submodule(name.removesuffix(".weight")).register_forward_pre_hook(lambda _, x: rounded(x[0]))
+    prompts = [[first, 7, 8] for first in range(40)]
+    results, expected = results_of(loop, prompts, Sampling(1, logprobs=0)), model(torch.tensor(prompts)).logits[:, -1]
+    errors = [
+        abs(r.logprobs.chosen[0] - expected[i].log_softmax(0)[r.tokens[0]].item()) for (i, _), r in results.items()
+    ]
+    assert np.quantile(errors, 0.75) < 1e-3
+
+
+@pytest.mark.parametrize("strategy", ["block", "channel", "tensor"])
+def test_a_published_checkpoint(tmp_path, strategy):
+    model = save_tiny_model(tmp_path, "qwen3", **WIDE)
+    meant = save_quantized(tmp_path, strategy, skipped=["layers.1.mlp"])
+    model.load_state_dict(meant, strict=False)
+    loop = start(tmp_path, kv_tokens=999)
+    assert [isinstance(layer.down, Quantized) for layer in loop.device.model.weights.layers] == [True, False]
+    assert_same_logprobs(loop, model, meant)
+
+
+def test_blocks_mean_what_they_do_to_transformers(tmp_path):
+    pytest.importorskip("accelerate")
+    save_tiny_model(tmp_path, "qwen3", **WIDE | {"intermediate_size": 384})
+    meant = save_quantized(tmp_path, "block")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True))
+    torch.testing.assert_close({name: theirs.get_parameter(name).data for name in meant}, meant)
+
+
+def test_quantizing_at_the_start(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen2")
+    meant = {name: rounded(weight.data) for name, weight in model.named_parameters() if name.endswith("proj.weight")}
+    model.load_state_dict(meant, strict=False)
+    assert_same_logprobs(start(tmp_path, quantize="fp8", kv_tokens=999), model, meant)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3", "qwen3_5_moe"])
+@pytest.mark.parametrize("option", ["quantize", "kv_dtype"])
+def test_logits_stay_near(tmp_path, name, option):
+    FUSED[name](tmp_path)
+    options = EngineOptions(str(tmp_path), device="cpu", kv_tokens=999, **{option: "fp8"})
+    assert 1e-3 < check_logits(start_engine(options), options, PROMPTS[-4:])["engine_mean_error"] < 0.3
+
+
+def test_a_row_with_huge_activations_does_not_affect_another(tmp_path):
+    model = save_tiny_model(tmp_path)
+    model.model.embed_tokens.weight.data[9] *= 1e4
+    model.save_pretrained(tmp_path)
+    loop = start(tmp_path, quantize="fp8", kv_dtype="fp8", kv_tokens=999)
+    together = generate(loop, [[5, 6], [9, 9]], Sampling(20))
+    loop.reset()
+    assert generate(loop, [[5, 6]], Sampling(20))[0, 0] == together[0, 0]
+
+
+def test_a_product_that_is_only_partly_quantised_is_refused(tmp_path):
+    save_tiny_model(tmp_path)
+    save_quantized(tmp_path, "channel", skipped=["k_proj"])
+    with pytest.raises(EngineError, match=r"k_proj\.weight is not quantised as"):
+        start(tmp_path)
