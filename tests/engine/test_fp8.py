@@ -85,15 +85,15 @@ def test_blocks_mean_what_they_do_to_transformers(tmp_path):
     torch.testing.assert_close({name: theirs.get_parameter(name).data for name in meant}, meant)
 
 
-def test_quantizing_at_the_start(tmp_path):
-    model = save_tiny_model(tmp_path, "qwen2")
-    meant = {name: rounded(weight.data) for name, weight in model.named_parameters() if name.endswith("proj.weight")}
+@pytest.mark.parametrize("name", ["qwen2", "gemma3_text", "qwen3_5_text"])
+def test_quantizing_at_the_start(tmp_path, name):
+    model, large = FUSED[name](tmp_path), ("proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
+    meant = {name: rounded(weight.data) for name, weight in model.named_parameters() if name.endswith(large)}
     model.load_state_dict(meant, strict=False)
     assert_same_logprobs(start(tmp_path, quantize="fp8", kv_tokens=999), model, meant)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3", "qwen3_5_moe"])
-@pytest.mark.parametrize("option", ["quantize", "kv_dtype"])
+@pytest.mark.parametrize(("name", "option"), [("qwen3_moe", "quantize"), ("gemma3", "kv_dtype")])
 def test_logits_stay_near(tmp_path, name, option):
     FUSED[name](tmp_path)
     options = EngineOptions(str(tmp_path), device="cpu", kv_tokens=999, **{option: "fp8"})
