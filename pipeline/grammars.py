@@ -1,9 +1,11 @@
 """JSON schemas and regular expressions as llguidance's grammars. What it would not enforce is refused."""
 
 import json
+import re
 from functools import lru_cache
 
 from batchgen.pipeline.errors import RowError
+from batchgen.pipeline.model.tokenizer import Tokenizer
 from batchgen.pipeline.schemas import Schema, close_objects
 
 MAX_CHARACTERS = 200_000  # of a regex, or of a schema as compact JSON
@@ -13,6 +15,7 @@ _JSON_OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,24}",  # at most once between two parts, so it cannot run on
     "json_allowed_escapes": 'nrbtf\\"',  # with \u, "\u0061" could be an extra key that overwrites "a"
 }
+_ESCAPED = re.compile(r"\\+(\W)|\[(\W)\]")  # the two ways to write a sign in a regex
 _SHAPING = frozenset(("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "properties", "items", "prefixItems"))
 
 
@@ -38,9 +41,18 @@ def schema_grammar(schema: str, after_thinking: bool = False) -> str:
 
 
 def regex_grammar(regex: str) -> str:
-    from llguidance import LLMatcher  # a job without constraints saves the time
+    from llguidance import regex_to_lark  # a job without constraints saves the time
 
-    return LLMatcher.grammar_from_regex(regex)
+    return f"start: /{regex_to_lark(regex, '')}/"
+
+
+def with_control_tokens_as_text(grammar: str, tokenizer: Tokenizer) -> str:
+    """Where a grammar forces the text of a control token, llguidance takes that token and then refuses it.
+
+    Such a grammar forces no tokens, so the model spells the text out.
+    """
+    text = _ESCAPED.sub(r"\1\2", grammar)
+    return grammar if tokenizer.protect(text) == text else f'%llguidance {{"no_forcing": true}}\n{grammar}'
 
 
 def _grammar(schema: Schema, gap: str = "") -> str:

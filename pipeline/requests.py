@@ -9,7 +9,7 @@ import numpy as np
 
 from batchgen.engine.request import Grammar, Requests, Sampling
 from batchgen.pipeline.answers.choices import Labels
-from batchgen.pipeline.grammars import regex_grammar, schema_grammar
+from batchgen.pipeline.grammars import regex_grammar, schema_grammar, with_control_tokens_as_text
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.model.tokenizer import TOKEN_BYTES
 from batchgen.pipeline.rows import Row
@@ -94,6 +94,8 @@ class RequestMaker:
             source = regex_grammar(settings.regex or "")
         else:
             source = schema_grammar(settings.json_schema, after_thinking=thinking != Thinking.NO)
+        assert self._model.tokenizer
+        source = with_control_tokens_as_text(source, self._model.tokenizer)
         ends = tuple(sorted(self._model.end_tokens))
         if not thoughts or thinking == Thinking.NO:
             return Grammar(source, ends)

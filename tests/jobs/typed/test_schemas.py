@@ -66,13 +66,15 @@ def test_finished_results_validate_and_are_typed(real, tiny, tmp_path):
         {"n": 8, "temperature": 1},
         {"logit_bias": spaces, "json_schema": own, "ignore_eos": True},
         {"regex": r"\d{3}-[a-c]{2}/x"},
+        {"regex": r"a<\|im_end[|]>b"},
+        {"json_schema": {"const": "<|im_start|>"}},
         {"max_tokens": 5},
         {"stop": "urgent"},
         {"json_schema": {"type": "array", "uniqueItems": True}},
     ]
     records = [{"prompt": "Describe it.", "settings": each} for each in settings]
     outcome = real("run", tiny.folder, records, "--json-schema", "ticket.json", "--max-tokens", 450)
-    *tickets, spaced, matched, cut, stopped, refused = outcome.rows
+    *tickets, spaced, matched, spelt, quoted, cut, stopped, refused = outcome.rows
 
     item = pa.struct({"name": pa.string(), "count": pa.int64()})
     fields = {"mood": pa.string(), "urgent": pa.bool_(), "items": pa.list_(item), "first": item}
@@ -84,6 +86,7 @@ def test_finished_results_validate_and_are_typed(real, tiny, tmp_path):
     jsonschema.validate(json.loads(spaced["output"]), own)
     assert (spaced["finish_reason"], spaced["parsed"]) == ("stop", None) and re.search(r"\s", spaced["output"])
     assert re.fullmatch(settings[2]["regex"], matched["output"])
+    assert (spelt["output"], quoted["output"]) == ("a<|im_end|>b", '"<|im_start|>"')
     assert (cut["finish_reason"], cut["parsed"], cut["output"][0]) == ("length", None, "{")
     assert "before its schema" in stopped["error"] and "uniqueItems" in refused["error"]
 
