@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from batchgen.jobs.arguments import model_options, run_options, to_options
+from batchgen.jobs.arguments import ModelCommand, model_options, run_options, to_options
 from batchgen.jobs.report_commands import export, status
 from batchgen.jobs.signals import Stop, run_until_stopped
 from batchgen.jobs.train_draft import train_draft
@@ -45,30 +45,33 @@ def batchgen() -> None:
     """Offline batch jobs for language models."""
 
 
-@batchgen.command(params=[*run_options(), *model_options("generate")])
+@batchgen.command(cls=ModelCommand, params=[*run_options(), *model_options("generate")])
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.pass_context
 def run(context: click.Context, **values: Any) -> None:
-    """Generate an answer for each row of INPUT: Parquet or JSONL files, folders, globs or URLs.
+    """Generate an answer for each row of INPUT.
+
+    INPUT is Parquet or JSONL, as files, folders, globs or URLs. A row has a `prompt`, `messages` or `prompt_token_ids`,
+    or the columns that --template names, or it is a line of an OpenAI Batch file.
 
     The same command resumes a run. Each option can also be a variable, such as BATCHGEN_MAX_TOKENS.
     """
     _run_task("generate", context, **values)
 
 
-@batchgen.command(params=[*run_options(), *model_options("score")])
+@batchgen.command(cls=ModelCommand, params=[*run_options(), *model_options("score")])
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.pass_context
 def score(context: click.Context, **values: Any) -> None:
-    """Give the log-probability of each row's `continuation` after its prompt."""
+    """Give the log-probability of each row's `continuation`."""
     _run_task("score", context, **values)
 
 
-@batchgen.command(params=[*run_options(), *model_options("embed")])
+@batchgen.command(cls=ModelCommand, params=[*run_options(), *model_options("embed")])
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.pass_context
 def embed(context: click.Context, **values: Any) -> None:
-    """Give a vector for each row, pooled as the model's own files say."""
+    """Give a vector for each row. The model's own files say how it is pooled."""
     _run_task("embed", context, **values)
 
 
@@ -89,7 +92,7 @@ def _run_task(task: str, context: click.Context, dry_run: bool, **values: Any) -
     run_until_stopped(job, stop)
 
 
-@batchgen.command(params=model_options())
+@batchgen.command(cls=ModelCommand, params=model_options())
 @click.argument("inputs", metavar="[FILE]...", nargs=-1)
 @click.option(
     "--task",

@@ -16,6 +16,7 @@ from batchgen.jobs.plan import Plan
 from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop, in_background
 from batchgen.jobs.summary import Summary
+from batchgen.pipeline.batch_lines import may_hold_lines
 from batchgen.pipeline.census import Census, take_census
 from batchgen.pipeline.completions import Completion, InFlight
 from batchgen.pipeline.errors import BatchgenError
@@ -173,6 +174,7 @@ class _Run:
         if census.is_sample and not is_open:  # a task with less to read has just fixed the schema
             census = take_census(self._input.unread, plan.rows)
         census.check(plan.rows, types, is_open)
+        self._summary.has_batch_lines = plan.rows.takes_lines and may_hold_lines(types)
         tables = plan.tables(types, overflow if is_open else None)
         self._writing = _Writing(tables, output.start_writing(schema, plan.options.commit_every))
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.argument("output", metavar="OUT")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def status(output: str, as_json: bool) -> None:
-    """Show the progress, errors, tokens and speed of the job in OUT."""
+    """Show the progress, errors and speed of the job in OUT."""
     from batchgen.pipeline.output.status import read_status
 
     found = read_status(output)
@@ -30,7 +30,7 @@ def status(output: str, as_json: bool) -> None:
 )
 @click.option("--format", "form", type=click.Choice(["openai"]), help="Write the output file of an OpenAI Batch.")
 def export(output: str, file: str, inputs: tuple[str, ...], form: str | None) -> None:
-    """Write the results in OUT to one .parquet or .jsonl FILE, in input order, with the input's columns."""
+    """Join the results in OUT with the input, as one FILE. It is .parquet or .jsonl, and in input order."""
     from batchgen.pipeline.output.export import export_results
     from batchgen.pipeline.output.export_openai import export_openai
 

@@ -44,6 +44,7 @@ class Summary:
     errors: ErrorKinds = field(default_factory=ErrorKinds, repr=False)
     stopped: bool = False
     files_left_out: int = 0
+    has_batch_lines: bool = False
 
     def add(self, completions: Sequence[Completion]) -> None:
         self.results += len(completions)
@@ -74,10 +75,13 @@ class Summary:
         if self.examples:
             lines += ["", *map(_example, self.examples)]
         if totals.results:
+            export = f"batchgen export {shlex.quote(self.output)} results.jsonl"
             lines += [
                 "",
                 f"Read the results with pandas.read_parquet({self.output!r}),",
-                f"or join them with the input: batchgen export {shlex.quote(self.output)} results.jsonl",
+                f"or write OpenAI's output file: {export} --format openai"
+                if self.has_batch_lines
+                else f"or join them with the input: {export}",
             ]
         return lines
 

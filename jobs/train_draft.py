@@ -17,7 +17,7 @@ import click
 def train_draft(
     output: str, draft: str, minutes: float, model: str | None, device: str, inputs: tuple[str, ...]
 ) -> None:
-    """Fit an EAGLE-3 head to the prompts and results in OUT, for `run --draft DRAFT`."""
+    """Fit a draft head to the results in OUT. It is an EAGLE-3 head, for `run --draft DRAFT`."""
     if not 0 < minutes < float("inf"):
         raise click.BadParameter("it must be a number above 0", param_hint="--minutes")
     from batchgen.jobs.draft_training import train_on_run

@@ -76,7 +76,7 @@ class Manifest:
             count = {} if shards == self.shards else {"shards": shards}
             if not self.exists:
                 return {"format": FORMAT_VERSION, "settings": settings, "inputs": list(map(asdict, inputs)), **count}
-            changes, news = list(_differences(self.settings, settings)), []
+            changes, news, advice = list(_differences(self.settings, settings)), [], ""
             for file in inputs:
                 old = self.inputs.get(file.source)
                 if old and same_contents(old.identity, file.identity):
@@ -84,9 +84,10 @@ class Manifest:
                         news.append(replace(old, location=file.location, identity=file.identity))
                 elif old and has_results(file.source):
                     changes.append(f"input file {file.source} has changed (now read from {file.location})")
+                    advice = "New rows can go in a new file. "
                 else:
                     news.append(file)
-            self._refuse(changes)
+            self._refuse(changes, advice)
             return {"inputs": [asdict(file) for file in news], "before": self._places(inputs), **count}
 
         self._append(entry)
@@ -137,13 +138,13 @@ class Manifest:
                 places[file.source], new = new, []
         return places
 
-    def _refuse(self, changes: list[str]) -> None:
+    def _refuse(self, changes: list[str], advice: str = "") -> None:
         if changes:
             lines = changes if len(changes) <= 20 else [*changes[:20], f"and {len(changes) - 20:,} more"]
             raise UsageError(
                 f"{self._store.name} holds results of a different job:\n"
                 + "".join(f"  {line}\n" for line in lines)
-                + "Undo the change to resume, choose another output with -o, or start again with --overwrite."
+                + f"{advice}Undo the change to resume, choose another output with -o, or start again with --overwrite."
             )
 
     def _append(self, make_entry: Callable[[], dict[str, Any]]) -> None:
