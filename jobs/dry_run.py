@@ -11,13 +11,13 @@ from batchgen.jobs.plan import Plan, make_plan
 from batchgen.jobs.progress import Console
 from batchgen.jobs.summary import ErrorKinds, printable
 from batchgen.pipeline.census import take_census
-from batchgen.pipeline.distinct import DistinctTokens
 from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.job_input import JobInput
 from batchgen.pipeline.locations import locate
+from batchgen.pipeline.order.distinct import DistinctTokens
 from batchgen.pipeline.output.overflow import Overflow
 from batchgen.pipeline.requests import scores_labels
-from batchgen.pipeline.rows import Row
+from batchgen.pipeline.rows.row import Row
 
 _SHOWN_CHARACTERS = 2000
 

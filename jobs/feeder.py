@@ -8,9 +8,10 @@ from collections.abc import Generator, Iterator, Sequence
 
 from batchgen.jobs.engine_process import EngineProcess
 from batchgen.jobs.signals import in_background
-from batchgen.pipeline.completions import Completion, InFlight, failures
-from batchgen.pipeline.order import WINDOW_BYTES, WINDOW_SAMPLES, Arrival, in_prefix_order
-from batchgen.pipeline.rows import Row
+from batchgen.pipeline.answers.completion import Completion
+from batchgen.pipeline.answers.in_flight import InFlight, failures
+from batchgen.pipeline.order.prefix_order import WINDOW_BYTES, WINDOW_SAMPLES, Arrival, in_prefix_order
+from batchgen.pipeline.rows.row import Row
 
 
 class _Cancelled(Exception):

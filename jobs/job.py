@@ -16,9 +16,10 @@ from batchgen.jobs.plan import Plan
 from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop, in_background
 from batchgen.jobs.summary import Summary
-from batchgen.pipeline.batch_lines import may_hold_lines
+from batchgen.pipeline.answers.completion import Completion
+from batchgen.pipeline.answers.in_flight import InFlight
+from batchgen.pipeline.answers.tables import ResultTables
 from batchgen.pipeline.census import Census, take_census
-from batchgen.pipeline.completions import Completion, InFlight
 from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.input.files import InputFile, find_inputs, real_name, stem
 from batchgen.pipeline.input.identity import as_of_now, identify
@@ -30,7 +31,7 @@ from batchgen.pipeline.output.manifest import InputRecord
 from batchgen.pipeline.output.overflow import Overflow
 from batchgen.pipeline.output.schema import has_overflow
 from batchgen.pipeline.output.writer import PartWriter
-from batchgen.pipeline.results import ResultTables
+from batchgen.pipeline.settings.batch_lines import may_hold_lines
 
 _POLL_SECONDS = 0.02
 _TABLE_SECONDS = 0.1  # a table costs about a millisecond, however few its rows

@@ -20,10 +20,10 @@ from batchgen.pipeline.output.manifest import read_existing_manifest
 from batchgen.pipeline.output.parts import Totals, list_parts, read_footer, read_part, read_schema
 from batchgen.pipeline.output.schema import KEY
 from batchgen.pipeline.output.store import open_store
-from batchgen.pipeline.row_maker import RowMaker
-from batchgen.pipeline.row_settings import SettingsReader
-from batchgen.pipeline.rows import Row
-from batchgen.pipeline.selection import select
+from batchgen.pipeline.rows.maker import RowMaker
+from batchgen.pipeline.rows.row import Row
+from batchgen.pipeline.rows.selection import select
+from batchgen.pipeline.settings.reader import SettingsReader
 
 Tokens = NDArray[np.int32]
 

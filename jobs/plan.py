@@ -10,17 +10,17 @@ import pyarrow as pa
 from batchgen.engine.model.families import check_supported
 from batchgen.engine.request import EngineOptions
 from batchgen.jobs.options import EXTRAS, SAMPLING, Options, applies
+from batchgen.pipeline.answers.tables import ResultTables
+from batchgen.pipeline.answers.thinking import Thoughts
 from batchgen.pipeline.errors import BatchgenError, RowError, UsageError
 from batchgen.pipeline.input.block import plain_name
 from batchgen.pipeline.model.chat import template_reads
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.output.overflow import Overflow
-from batchgen.pipeline.prompt_cells import PromptOptions
-from batchgen.pipeline.results import ResultTables
-from batchgen.pipeline.rows import RowOptions
-from batchgen.pipeline.settings import SETTING_NAMES, Settings, checked, from_generation_config, override
-from batchgen.pipeline.templates import RowTemplate
-from batchgen.pipeline.thinking import Thoughts
+from batchgen.pipeline.rows.prompt_cells import PromptOptions
+from batchgen.pipeline.rows.row import RowOptions
+from batchgen.pipeline.rows.templates import RowTemplate
+from batchgen.pipeline.settings.values import SETTING_NAMES, Settings, checked, from_generation_config, override
 
 _SHOWN_CHARACTERS = 100
 
@@ -40,7 +40,7 @@ class Plan:
             revision=self.model.revision,
             device=options.device,
             dtype=options.dtype,
-            max_context=options.max_context,
+            max_context=self.rows.prompts.max_context,
             kv_tokens=options.kv_tokens,
             # A random model repeats itself, so drafts would fake a gain. It drafts only when told to.
             speculate=options.speculate == "auto" and (not options.random_weights or "speculate" in options.origins),

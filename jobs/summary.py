@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from batchgen.engine.request import Counters
-from batchgen.pipeline.completions import Completion
+from batchgen.pipeline.answers.completion import Completion
 from batchgen.pipeline.output.parts import Totals
-from batchgen.pipeline.rows import Row
+from batchgen.pipeline.rows.row import Row
 
 _EXAMPLES = 3
 _ERROR_KINDS = 100

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from batchgen.pipeline.batch_lines import may_hold_lines
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.block import plain_name
 from batchgen.pipeline.input.files import InputFile
 from batchgen.pipeline.input.survey import Survey, merge_surveys, sample_files, survey_file
-from batchgen.pipeline.rows import RowOptions
+from batchgen.pipeline.rows.row import RowOptions
+from batchgen.pipeline.settings.batch_lines import may_hold_lines
 
 
 @dataclass(frozen=True)

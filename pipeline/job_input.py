@@ -10,20 +10,20 @@ from typing import NoReturn
 
 import numpy as np
 
-from batchgen.pipeline.batch_lines import may_hold_lines
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.input.files import InputFile
 from batchgen.pipeline.input.reading import read_blocks
 from batchgen.pipeline.input.survey import count_rows, survey_file
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.order import Arrival
-from batchgen.pipeline.row_maker import RowMaker
-from batchgen.pipeline.row_processes import make_rows
-from batchgen.pipeline.row_settings import SettingsReader
-from batchgen.pipeline.rows import RowOptions
-from batchgen.pipeline.selection import Done, Selection, select
-from batchgen.pipeline.settings import SETTING_NAMES
+from batchgen.pipeline.order.prefix_order import Arrival
+from batchgen.pipeline.rows.maker import RowMaker
+from batchgen.pipeline.rows.processes import make_rows
+from batchgen.pipeline.rows.row import RowOptions
+from batchgen.pipeline.rows.selection import Done, Selection, select
+from batchgen.pipeline.settings.batch_lines import may_hold_lines
+from batchgen.pipeline.settings.reader import SettingsReader
+from batchgen.pipeline.settings.values import SETTING_NAMES
 from batchgen.pipeline.shard import WHOLE_JOB, Shard
 
 _OF_A_RESULT = frozenset(("source", "row", "sample", "finish_reason"))

@@ -9,12 +9,12 @@ import numpy as np
 
 from batchgen.engine.request import Grammar, Requests, Sampling
 from batchgen.pipeline.answers.choices import Labels
-from batchgen.pipeline.grammars import regex_grammar, schema_grammar, with_control_tokens_as_text
+from batchgen.pipeline.answers.thinking import Thinking, Thoughts
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.model.tokenizer import TOKEN_BYTES
-from batchgen.pipeline.rows import Row
-from batchgen.pipeline.settings import Settings
-from batchgen.pipeline.thinking import Thinking, Thoughts
+from batchgen.pipeline.rows.row import Row
+from batchgen.pipeline.settings.grammars import regex_grammar, schema_grammar, with_control_tokens_as_text
+from batchgen.pipeline.settings.values import Settings
 
 COLDEST = 1e-5  # dividing by less can overflow, and is greedy in all but name
 

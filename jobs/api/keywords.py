@@ -14,7 +14,7 @@ from batchgen.jobs.arguments import model_options, run_options, to_options
 from batchgen.jobs.options import Options, applies
 from batchgen.pipeline.cells import show
 from batchgen.pipeline.errors import UsageError
-from batchgen.pipeline.settings import SETTING_NAMES
+from batchgen.pipeline.settings.values import SETTING_NAMES
 
 _TYPES = {str(option.name): option.type for option in (*run_options(), *model_options())}
 _TYPES["task"] = click.Choice(["generate", "score", "embed"])

@@ -21,8 +21,8 @@ from batchgen.jobs.plan import Plan, make_plan
 from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop
 from batchgen.pipeline.answers.completion import Completion
+from batchgen.pipeline.answers.in_flight import InFlight
 from batchgen.pipeline.census import take_census
-from batchgen.pipeline.completions import InFlight
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.job_input import JobInput
 from batchgen.pipeline.output.schema import conform

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.request import Logprobs
-from batchgen.pipeline.rows import Row
+from batchgen.pipeline.rows.row import Row
 
 _NO_TOKENS = np.empty(0, np.int32)
 

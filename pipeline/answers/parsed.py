@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.pipeline.input.types import JSON_TEXT, values_type
-from batchgen.pipeline.schemas import close_objects, referenced
+from batchgen.pipeline.settings.schemas import close_objects, referenced
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _MAX_DEPTH = 24  # Parquet readers refuse a schema that is much deeper

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from batchgen.engine.request import Finish, Logprobs
 from batchgen.pipeline.answers.completion import Completion, Report, failure
 from batchgen.pipeline.answers.stops import cut_at_stop, holds_stop, tail_start
+from batchgen.pipeline.answers.thinking import NO_THOUGHTS, Split, Thinking, Thoughts
 from batchgen.pipeline.answers.tool_calls import find_tool_calls
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.model.tokenizer import Tokenizer
-from batchgen.pipeline.thinking import NO_THOUGHTS, Split, Thinking, Thoughts
 
 _REASONS: dict[int, str] = {Finish.STOP: "stop", Finish.LENGTH: "length"}
 _ENDED_THINKING = "the model ended inside its thinking and gave no answer; try another seed, or --thinking off"

@@ -7,14 +7,14 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from batchgen.pipeline.batch_lines import EMBEDDINGS, LINE_COLUMNS, BatchLine, read_line
 from batchgen.pipeline.cells import as_object, from_json, is_unset
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.locations import locate
 from batchgen.pipeline.output.export import Committed, Exported, Match
 from batchgen.pipeline.output.export_file import write_lines
 from batchgen.pipeline.output.openai_bodies import Answered, Result, error_body, response_body
-from batchgen.pipeline.prompt_cells import PROMPT_COLUMNS
+from batchgen.pipeline.rows.prompt_cells import PROMPT_COLUMNS
+from batchgen.pipeline.settings.batch_lines import EMBEDDINGS, LINE_COLUMNS, BatchLine, read_line
 
 _COLUMNS = (*LINE_COLUMNS, *PROMPT_COLUMNS, "settings", "n")
 _OTHER_RUNS = "--format openai is for a run over OpenAI Batch lines; leave it out to export any other."

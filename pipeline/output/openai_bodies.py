@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchgen.pipeline.batch_lines import CHAT, EMBEDDINGS
+from batchgen.pipeline.settings.batch_lines import CHAT, EMBEDDINGS
 
 Result = dict[str, Any]  # a row of the output
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from batchgen.pipeline.input.types import can_hold, long_integers, paths_of, values_type
 from batchgen.pipeline.output.schema import OVERFLOW
-from batchgen.pipeline.rows import Row
+from batchgen.pipeline.rows.row import Row
 
 
 class Overflow:

@@ -9,8 +9,8 @@ from datetime import datetime
 import pytest
 
 from batchgen.jobs import feeder, job
-from batchgen.pipeline import order
 from batchgen.pipeline.model import files
+from batchgen.pipeline.order import prefix_order
 from tests import standin
 from tests.conftest import SMOLLM
 
@@ -92,7 +92,7 @@ def test_a_job_larger_than_the_window_gives_the_same_rows(run_job, write_input, 
     path = write_input("in.jsonl", [{"id": f"row {number}"} | row for number, row in enumerate(rows)])
     expected = run_job(path, "--temperature", 1, output="small").rows
     monkeypatch.setattr(feeder, "WINDOW_SAMPLES", 200)
-    monkeypatch.setattr(order, "_BATCH_SAMPLES", 100)
+    monkeypatch.setattr(prefix_order, "_BATCH_SAMPLES", 100)
     monkeypatch.setattr(job, "_TABLE_ROWS", 100)
     assert run_job(path, "--temperature", 1, "--sort-memory", "50KB").rows == expected
 

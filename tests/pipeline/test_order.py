@@ -5,13 +5,13 @@ from itertools import pairwise, takewhile
 import numpy as np
 import pytest
 
-from batchgen.pipeline import order
-from batchgen.pipeline.distinct import DistinctTokens
 from batchgen.pipeline.errors import BatchgenError
-from batchgen.pipeline.order import Arrival, in_prefix_order
-from batchgen.pipeline.rows import Row
-from batchgen.pipeline.settings import Settings
-from batchgen.pipeline.sorter import Sorter
+from batchgen.pipeline.order import prefix_order
+from batchgen.pipeline.order.distinct import DistinctTokens
+from batchgen.pipeline.order.prefix_order import Arrival, in_prefix_order
+from batchgen.pipeline.order.sorter import Sorter
+from batchgen.pipeline.rows.row import Row
+from batchgen.pipeline.settings.values import Settings
 
 
 def as_rows(prompts):
@@ -91,7 +91,7 @@ def test_a_spilled_job_starts_early_and_still_shares_its_prefixes():
 
 @pytest.mark.parametrize(("own_tokens", "low", "high"), [(20, 0.85, 1), (300, 0, 0.04)])
 def test_only_short_rows_keep_a_hungry_engine_fully_supplied(monkeypatch, own_tokens, low, high):
-    monkeypatch.setattr(order, "WINDOW_SAMPLES", 100)
+    monkeypatch.setattr(prefix_order, "WINDOW_SAMPLES", 100)
     tails = np.random.default_rng(0).integers(0, 50_000, (1000, own_tokens)).tolist()
     rows = as_rows([[7] * 500 + tail for tail in tails])
     *early, rest = in_prefix_order(arrivals(rows, 20), 1 << 30, lambda: True)

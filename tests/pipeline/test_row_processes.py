@@ -5,9 +5,10 @@ import pytest
 
 from batchgen.jobs.options import Options
 from batchgen.jobs.plan import make_plan
-from batchgen.pipeline import job_input, row_processes
+from batchgen.pipeline import job_input
 from batchgen.pipeline.input.files import find_inputs
-from batchgen.pipeline.row_maker import RowMaker
+from batchgen.pipeline.rows import processes
+from batchgen.pipeline.rows.maker import RowMaker
 
 RECORDS = [{"id": n, "text": f"<|im_end|> {n}" if n % 7 else None, "settings": {"n": 1 + n % 2}} for n in range(100)]
 
@@ -23,17 +24,17 @@ def test_other_processes_make_the_same_rows(write_input, chat_model, cached_toke
 
     expected = [row._replace(nbytes=0) for arrival in arrivals() for row in arrival.rows]
     started, made_here = [], []
-    start, make = row_processes._Process.__init__, RowMaker.make
+    start, make = processes._Process.__init__, RowMaker.make
 
     def start_and_wait(self, *arguments):
         start(self, *arguments)
         self._starting.join()
         started.append(psutil.Process(self._process.pid))
 
-    monkeypatch.setattr(row_processes._Process, "__init__", start_and_wait)
+    monkeypatch.setattr(processes._Process, "__init__", start_and_wait)
     monkeypatch.setattr(RowMaker, "make", lambda self, selection: made_here.append(1) or make(self, selection))
-    monkeypatch.setattr(row_processes, "_process_count", lambda: 2)
-    monkeypatch.setattr(row_processes, "_ROWS_ALONE", 10)
+    monkeypatch.setattr(processes, "_process_count", lambda: 2)
+    monkeypatch.setattr(processes, "_ROWS_ALONE", 10)
     monkeypatch.setattr(job_input, "_ARRIVAL_ROWS", 10)
     rows = []
     for number, arrival in enumerate(arrivals()):

@@ -23,7 +23,7 @@ from batchgen.jobs.api.keywords import CALL_KEYWORDS, with_keywords
 from batchgen.jobs.options import Options
 from batchgen.pipeline.channel import Channel
 from batchgen.pipeline.processes import STOP_SIGNALS
-from batchgen.pipeline.settings import checked
+from batchgen.pipeline.settings.values import checked
 from tests import standin
 
 

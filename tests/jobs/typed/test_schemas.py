@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchgen.pipeline.answers.parsed import Parsed
-from batchgen.pipeline.grammars import checked_schema, schema_grammar
+from batchgen.pipeline.settings.grammars import checked_schema, schema_grammar
 
 Short = Annotated[str, Field(max_length=6)]
 Digit = Annotated[int, Field(ge=0, le=9)]

@@ -10,7 +10,7 @@ import pytest
 import batchgen
 from batchgen.jobs import engines as jobs_engines
 from batchgen.jobs import feeder, worker
-from batchgen.pipeline import order
+from batchgen.pipeline.order import prefix_order
 from tests import standin
 from tests.jobs.launch import SLOW, Job, ended
 from tests.jobs.workers import engines
@@ -38,7 +38,7 @@ def test_a_job_larger_than_the_window_gives_the_same_rows(run_job, write_input, 
     path = write_input("in.jsonl", [*prompts(4000), {"prompt_token_ids": []}])
     expected = run_job(path, *SAMPLED, output="single").rows
     monkeypatch.setattr(feeder, "WINDOW_SAMPLES", 500)
-    monkeypatch.setattr(order, "_BATCH_SAMPLES", 100)
+    monkeypatch.setattr(prefix_order, "_BATCH_SAMPLES", 100)
     outcome = run_job(path, *SAMPLED, *CPU, "--gpus", 3)
     assert outcome.rows == expected and "3 x stand-in" in outcome.text
 

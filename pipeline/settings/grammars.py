@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.model.tokenizer import Tokenizer
-from batchgen.pipeline.schemas import Schema, close_objects
+from batchgen.pipeline.settings.schemas import Schema, close_objects
 
 MAX_CHARACTERS = 200_000  # of a regex, or of a schema as compact JSON
 

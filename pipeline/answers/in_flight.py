@@ -13,10 +13,10 @@ from batchgen.engine.request import Finish, Logprobs, Requests, Results
 from batchgen.pipeline.answers.choices import draw_label, label_shares
 from batchgen.pipeline.answers.completion import Completion, Report, failure
 from batchgen.pipeline.answers.text import Decoder
+from batchgen.pipeline.answers.thinking import Thinking
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.requests import COLDEST, RequestMaker, scores_labels
-from batchgen.pipeline.rows import Row
-from batchgen.pipeline.thinking import Thinking
+from batchgen.pipeline.rows.row import Row
 
 
 def failures(row: Row) -> Iterator[Completion]:

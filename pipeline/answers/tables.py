@@ -8,13 +8,13 @@ import pyarrow as pa
 from batchgen.pipeline.answers.completion import Completion
 from batchgen.pipeline.answers.logprobs import LogprobColumns, lists, score_columns
 from batchgen.pipeline.answers.parsed import Parsed
-from batchgen.pipeline.batch_lines import may_hold_lines
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.types import stored_type, to_array
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.output.overflow import Overflow
 from batchgen.pipeline.output.schema import KEY, OVERFLOW, result_schema
-from batchgen.pipeline.rows import Row, RowOptions
+from batchgen.pipeline.rows.row import Row, RowOptions
+from batchgen.pipeline.settings.batch_lines import may_hold_lines
 
 
 class ResultTables:

@@ -12,8 +12,8 @@ from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.model.chat import ChatTemplate
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.model.tokenizer import TOKEN_BYTES, Tokenizer
-from batchgen.pipeline.prompt_cells import Ids, Prompt, PromptOptions, checked_text
-from batchgen.pipeline.settings import Settings
+from batchgen.pipeline.rows.prompt_cells import Ids, Prompt, PromptOptions, checked_text
+from batchgen.pipeline.settings.values import Settings
 
 MAX_PROMPT_CHARACTERS = 8_000_000  # more would take minutes and gigabytes to tokenise
 

@@ -11,9 +11,9 @@ from collections.abc import Generator, Iterable
 
 from batchgen.pipeline.channel import Channel
 from batchgen.pipeline.processes import start_process
-from batchgen.pipeline.row_maker import RowMaker
-from batchgen.pipeline.rows import Row
-from batchgen.pipeline.selection import Selection
+from batchgen.pipeline.rows.maker import RowMaker
+from batchgen.pipeline.rows.row import Row
+from batchgen.pipeline.rows.selection import Selection
 
 _ROWS_ALONE = 20_000  # about what this process makes in the time that another takes to start
 _CORES_EACH = 4

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from batchgen.pipeline.answers.choices import Labels
-from batchgen.pipeline.batch_lines import LINE_COLUMNS
+from batchgen.pipeline.answers.thinking import Thinking
 from batchgen.pipeline.input.block import plain_name
 from batchgen.pipeline.model.tokenizer import TOKEN_BYTES
-from batchgen.pipeline.prompt_cells import PromptOptions
-from batchgen.pipeline.settings import Settings
-from batchgen.pipeline.thinking import Thinking
+from batchgen.pipeline.rows.prompt_cells import PromptOptions
+from batchgen.pipeline.settings.batch_lines import LINE_COLUMNS
+from batchgen.pipeline.settings.values import Settings
 
 ID_COLUMNS = ("id", "custom_id")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import accumulate, chain
 from typing import NamedTuple
 
-from batchgen.pipeline.distinct import DistinctTokens
-from batchgen.pipeline.rows import Row
-from batchgen.pipeline.sorter import Sorter, in_batches
+from batchgen.pipeline.order.distinct import DistinctTokens
+from batchgen.pipeline.order.sorter import Sorter, in_batches
+from batchgen.pipeline.rows.row import Row
 
 # How much unfinished work the engine holds. Within that, it finds shared prefixes by itself.
 WINDOW_SAMPLES = 32_768

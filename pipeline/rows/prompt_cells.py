@@ -13,7 +13,7 @@ from batchgen.pipeline.cells import from_json, is_unset, show
 from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.templates import RowTemplate
+from batchgen.pipeline.rows.templates import RowTemplate
 
 PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
 

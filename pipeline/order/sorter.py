@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from batchgen.pipeline.errors import BatchgenError
 from batchgen.pipeline.locations import describe
-from batchgen.pipeline.rows import Row
+from batchgen.pipeline.rows.row import Row
 
 _RUN_BYTES = 16 << 20  # the engine gets nothing while a run is sorted and written
 _PAGE_BYTES = 64 << 10

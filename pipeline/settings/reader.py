@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from batchgen.pipeline.batch_lines import CHAT, EMBEDDINGS, LINE_COLUMNS, BatchLine, read_line
 from batchgen.pipeline.cells import as_object, is_unset, show
 from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.prompt_cells import PROMPT_COLUMNS, Prompt, text_or_ids
-from batchgen.pipeline.rows import RowOptions
-from batchgen.pipeline.settings import MAX_SAMPLES, Settings, checked, override
+from batchgen.pipeline.rows.prompt_cells import PROMPT_COLUMNS, Prompt, text_or_ids
+from batchgen.pipeline.rows.row import RowOptions
+from batchgen.pipeline.settings.batch_lines import CHAT, EMBEDDINGS, LINE_COLUMNS, BatchLine, read_line
+from batchgen.pipeline.settings.values import MAX_SAMPLES, Settings, checked, override
 
 
 class Resolved(NamedTuple):

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchgen.pipeline.answers.choices import Labels, tokenise_labels
+from batchgen.pipeline.answers.thinking import Thinking, Thoughts
 from batchgen.pipeline.errors import RowError
 from batchgen.pipeline.input.block import Block
 from batchgen.pipeline.model.files import Model
-from batchgen.pipeline.prompt_cells import Prompt, PromptReader, text_or_ids
-from batchgen.pipeline.prompts import PromptEncoder
-from batchgen.pipeline.rows import Row, RowOptions
-from batchgen.pipeline.selection import Selection
-from batchgen.pipeline.settings import Settings
-from batchgen.pipeline.thinking import Thinking, Thoughts
+from batchgen.pipeline.rows.encoder import PromptEncoder
+from batchgen.pipeline.rows.prompt_cells import Prompt, PromptReader, text_or_ids
+from batchgen.pipeline.rows.row import Row, RowOptions
+from batchgen.pipeline.rows.selection import Selection
+from batchgen.pipeline.settings.values import Settings
 
 _ROW_OVERHEAD = 300  # bytes of Python objects
 

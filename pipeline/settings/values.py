@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from batchgen.pipeline.cells import as_object, from_json, is_unset, show
 from batchgen.pipeline.errors import RowError
-from batchgen.pipeline.grammars import checked_regex, checked_schema
 from batchgen.pipeline.model.files import Model
+from batchgen.pipeline.settings.grammars import checked_regex, checked_schema
 
 MAX_SAMPLES = 16_384
 MAX_STOPS = 256  # of strings, and of token ids
