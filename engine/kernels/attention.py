@@ -31,7 +31,7 @@ def _attend_tile(
     q = tl.load(queries + (tokens * Q_STRIDE + heads * DIM)[:, None] + dims, is_query[:, None] & (dims < DIM), 0)
     if head_cache.dtype.element_ty.primitive_bitwidth == 8:
         q = q.to(tl.float16)  # to which FP8 converts in one instruction
-    if WINDOW:
+    if WINDOW > 0:
         earliest = tl.load(positions + tokens) - WINDOW + 1
         start = tl.minimum(tl.maximum(start, tl.min(earliest)), end - 1)
     # Short items spend their time on loads that wait for each other, so all that can go out at once do.
@@ -56,9 +56,9 @@ def _attend_tile(
             k, v = tl.load(at, dims < DIM, 0), tl.load(at + DIM, dims < DIM, 0)
         k, v = k.to(q.dtype), v.to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if CAP:
+        if CAP > 0:
             scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP)))
-        if WINDOW:
+        if WINDOW > 0:
             scores = tl.where(keys[None, :] >= (earliest - block)[:, None], scores, -float("inf"))
         scores = tl.where(keys[None, :] < (limits - block)[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)

@@ -15,7 +15,7 @@ from batchgen.engine.request import EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from tests.engine.drive import generate, nested_prompts
 from tests.engine.fused_families import FUSED
-from tests.engine.tiny import check_under_pressure, greedy, squeeze, start
+from tests.engine.tiny import check_bfloat16_logits, check_under_pressure, greedy, squeeze, start
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = [pytest.param(name, "cuda", marks=needs_gpu) for name in ("qwen3", "qwen3_moe", "gemma3", "qwen3_5_moe")]
@@ -38,6 +38,13 @@ def test_logits(tmp_path, name):
         check_logits(start_engine(options), options, nested_prompts(np.random.default_rng(0), 96))["engine_worst_error"]
         < 1e-4
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", FUSED)
+def test_bfloat16_logits_on_the_gpu(tmp_path, name):
+    FUSED[name](tmp_path)
+    check_bfloat16_logits(tmp_path)
 
 
 def test_stacked_experts_load(tmp_path):

@@ -100,6 +100,20 @@ def test_logits_stay_near(tmp_path, name, option):
     assert 1e-3 < check_logits(start_engine(options), options, PROMPTS[-4:])["engine_mean_error"] < 0.3
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("name", "strategy"), [("qwen3", "block"), ("qwen3", "channel"), ("qwen3_moe", "block")])
+def test_the_gpu_rounds_about_as_the_cpu_does(tmp_path, name, strategy):
+    FUSED[name](tmp_path, **WIDE)
+    save_quantized(tmp_path, strategy)
+    prompts, sampling = [[first, 7, 8] * 9 for first in range(90)], Sampling(1, forced=((5, 6, 7),), logprobs=0)
+    scores = []
+    for device, kv_dtype in (("cuda", "fp8"), ("cpu", "fp8"), ("cpu", None)):
+        loop = start_engine(EngineOptions(str(tmp_path), device=device, kv_dtype=kv_dtype, kv_tokens=4000))
+        results = results_of(loop, prompts, sampling)
+        scores.append(np.array([results[key].logprobs.chosen for key in sorted(results)]))
+    assert np.abs(scores[0] - scores[1]).mean() < 1.5 * np.abs(scores[2] - scores[1]).mean()
+
+
 def test_a_row_with_huge_activations_does_not_affect_another(tmp_path):
     model = save_tiny_model(tmp_path)
     model.model.embed_tokens.weight.data[9] *= 1e4
