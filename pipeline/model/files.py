@@ -9,7 +9,9 @@ from typing import Any
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.locations import describe
+from batchgen.pipeline.model.loader import ask_transformers
 from batchgen.pipeline.model.pooling import POOLING_FILES, Pooling, read_pooling
+from batchgen.pipeline.model.sizes import Sizes, read_sizes, text_config
 from batchgen.pipeline.model.tokenizer import Tokenizer, load_tokenizer
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -17,6 +19,7 @@ _SMALL_FILES = (
     *_VOCABULARIES,
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "config.json",
     "generation_config.json",
     "merges.txt",
@@ -27,8 +30,9 @@ _SMALL_FILES = (
 
 
 class Model:
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         """Downloads what is small. The weights are the engine's business."""
+        self.trust_remote_code = trust_remote_code
         path = Path(os.path.expanduser(name))
         if path.is_dir():
             if revision:
@@ -37,6 +41,8 @@ class Model:
         else:
             self.name, self.folder = name, _download(name, revision)
             self.revision = self.folder.name  # the cache names a snapshot after its commit
+            if trust_remote_code:
+                _download(name, self.revision, ("*.py",))
         if not (self.folder / "config.json").is_file():
             raise UsageError(f"{name} has no config.json, so it is not a model in the format of transformers.")
         self.config = self._read("config.json")
@@ -45,16 +51,38 @@ class Model:
 
     @property
     def vocab_size(self) -> int:
-        return self._count("vocab_size")
+        if not self._sizes.vocab:
+            raise BatchgenError(f"The config.json of {self.name} has no vocab_size.")
+        return self._sizes.vocab
 
     @property
     def max_context(self) -> int:
-        return self._count("max_position_embeddings")
+        if not self._sizes.context:
+            architecture = (self.config.get("architectures") or [self.name])[0]
+            raise UsageError(f"{architecture} names no context length. If it is supported, it needs --max-context.")
+        return self._sizes.context
+
+    def rope_length(self, max_context: int) -> int | None:
+        """The context, if it decides every token's RoPE."""
+        return max_context if self._sizes.rope_changes and max_context > self.max_context else None
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        """transformers is asked only if config.json leaves a size to it, because that takes a second or two."""
+        text = text_config(self.config)
+        sizes = read_sizes(text)
+        return (
+            text if sizes.vocab and sizes.context else ask_transformers("config", self.folder, self.trust_remote_code)
+        )
+
+    @cached_property
+    def _sizes(self) -> Sizes:
+        return read_sizes(self.text_config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         """Loaded on first use, which takes a second or two."""
-        return load_tokenizer(self.folder) if self.has_tokenizer else None
+        return load_tokenizer(self.folder, self.trust_remote_code) if self.has_tokenizer else None
 
     @cached_property
     def token_texts(self) -> list[str] | None:
@@ -62,8 +90,8 @@ class Model:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """Publishers put them in any of three places."""
-        named = [self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")]
+        """Publishers put them in any of four places."""
+        named = [place.get("eos_token_id") for place in (self.config, text_config(self.config), self.generation_config)]
         named.append(self.tokenizer.eos_token_id if self.tokenizer else None)
         ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
         return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < self.vocab_size)
@@ -92,13 +120,8 @@ class Model:
         except (OSError, ValueError, TypeError) as error:
             raise BatchgenError(f"Cannot read {self.folder / name}: {describe(error)}") from None
 
-    def _count(self, key: str) -> int:
-        if not isinstance(self.config.get(key), int):
-            raise BatchgenError(f"The config.json of {self.name} has no {key}.")
-        return self.config[key]
 
-
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, patterns: tuple[str, ...] = _SMALL_FILES) -> Path:
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(name):
         raise UsageError(f"There is no model folder at {name}.")
 
@@ -110,12 +133,9 @@ def _download(name: str, revision: str | None) -> Path:
         def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
+    wanted = list(patterns)
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=list(_SMALL_FILES), tqdm_class=NoBar
-            )
-        )
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=NoBar))
     except errors.GatedRepoError:
         raise UsageError(f"{name} is gated. Ask for access on its Hub page, then run: hf auth login") from None
     except errors.RevisionNotFoundError:

@@ -3,7 +3,6 @@
 import json
 import re
 import secrets
-import subprocess
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,20 +12,13 @@ from typing import Any
 
 import tokenizers
 
-from batchgen.pipeline.errors import BatchgenError
-from batchgen.pipeline.processes import start_process
+from batchgen.pipeline.model.loader import ask_transformers
 
 TOKEN_BYTES = 4  # a prompt is its int32 ids as `bytes`, which sort by prefix, join and pickle quickly
 
 
-def load_tokenizer(folder: Path) -> "Tokenizer":
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process = start_process("batchgen.pipeline.model.tokenizer_loader", str(folder), **pipes)
-    answer, complaints = process.communicate()
-    if process.returncode:
-        cause = complaints.decode(errors="replace").strip().rpartition("\n")[2]
-        raise BatchgenError(f"Cannot load the tokenizer in {folder}: {cause}")
-    return Tokenizer(**json.loads(answer))
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "Tokenizer":
+    return Tokenizer(**ask_transformers("tokenizer", folder, trust_remote_code))
 
 
 class Tokenizer:
