@@ -1,0 +1,1 @@
+"""Runs a family through transformers' own model code, with the engine's attention plugged in."""
