@@ -5,12 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchgen.engine.model.families import beyond_fused, quantization_of
+from batchgen.engine.model.families import Config, beyond_fused, quantization_of, text_config
 from batchgen.engine.model.files import fetch, read_json
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import EngineError, EngineOptions
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+# What a head must know of its target, with the names that older families have for it.
+TARGET_KEYS = {
+    "hidden_size": ("n_embd", "d_model"),
+    "num_attention_heads": ("n_head", "n_heads"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "vocab_size": (),
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class HeadConfig:
     norm_before_fc: bool
 
 
-def read_head_config(name: str, target_name: str, target: dict[str, Any]) -> HeadConfig:
+def read_head_config(name: str, target_name: str, target: Config) -> HeadConfig:
     try:
         config = read_json(fetch(EngineOptions(name), ["config.json"]) / "config.json")
         _check_verifier(config, target_name)
@@ -36,7 +43,18 @@ def read_head_config(name: str, target_name: str, target: dict[str, Any]) -> Hea
         raise EngineError(f"the config.json of the draft head {name} has a value of the wrong kind: {error}") from error
 
 
-def parse_head_config(name: str, config: dict[str, Any], target: dict[str, Any]) -> HeadConfig:
+def target_config(config: Config) -> dict[str, Any]:
+    """The text model's, in which every one of TARGET_KEYS is found."""
+    text = text_config(config)
+    for usual, others in TARGET_KEYS.items():
+        if not (found := [text[key] for key in (usual, *others) if text.get(key)]):
+            raise EngineError(f"a draft head needs the model's {usual}, which its config.json does not give")
+        text[usual] = found[0]
+    return text
+
+
+def parse_head_config(name: str, config: dict[str, Any], target: Config) -> HeadConfig:
+    target = target_config(target)
     kind = config.get("speculators_model_type")
     if kind not in (None, "eagle", "eagle3"):
         raise EngineError(f"speculators of the type {kind} are not supported; use an EAGLE-1 or EAGLE-3 head")

@@ -8,10 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
 from transformers.utils import logging
 
+from batchgen.engine.model.families import quantization_of
+from batchgen.engine.model.files import read_config
+from batchgen.engine.model.hosted.build import auto_class
+from batchgen.engine.model.hosted.config import is_remote, load_config
+from batchgen.engine.model.hosted.halves import Halves, decoder_layers, tapping
+from batchgen.engine.model.hosted.load import refusing
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.step import MAX_DRAFTS
 
@@ -41,19 +46,30 @@ class States:
 class Target:
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        try:
-            model = AutoModelForCausalLM.from_pretrained(
-                options.model, revision=options.revision, dtype=DTYPE, attn_implementation="sdpa", use_safetensors=True
-            )
-        except OSError as error:
-            raise EngineError(f"cannot load the model {options.model}: {error}") from error
-        model.requires_grad_(False).to(device)  # type: ignore[arg-type]
-        self.device, self._decoder = device, model.get_decoder()
-        self.embedding: Tensor = self._decoder.embed_tokens.weight
-        self.norm: Tensor = self._decoder.norm.weight
+        published = read_config(options)
+        if quantization_of(published):
+            raise EngineError("a head cannot be trained on a quantised checkpoint; run the unquantised model for that")
+        with refusing(published):
+            config = load_config(options, published)
+            try:
+                model = auto_class(config).from_pretrained(
+                    options.model,
+                    revision=options.revision,
+                    config=config,
+                    dtype=DTYPE,
+                    use_safetensors=True,
+                    trust_remote_code=is_remote(config),
+                )
+            except OSError as error:
+                raise EngineError(f"cannot load the model {options.model}: {error}") from error
+            halves = Halves(model.requires_grad_(False).to(device))
+        self.device, self._decoder, self._layers = device, halves.decoder, decoder_layers(halves.decoder)
+        self.embedding: Tensor = model.get_input_embeddings().weight
         self.output: Tensor = model.get_output_embeddings().weight
+        self.norm = _last_norm(self._decoder, self.output[0])
+        self.logit_scale = _logit_scale(halves, self.output)
         # An early layer tells the head which token came before, and the last one what the target was about to say.
-        layers = len(self._decoder.layers)
+        layers = len(self._layers)
         self.taps = tuple(sorted({min(2, layers // 4), layers // 2, layers - 1}))
 
     def room_for_tokens(self) -> int:
@@ -79,14 +95,29 @@ class Target:
             ids[row, : len(tokens)] = tokens
             is_output[row, prompt_length : len(tokens)] = True
         on_device = [torch.from_numpy(array).to(self.device) for array in (ids, is_output)]
-        tapped: list[Tensor] = []
-        layers = [self._decoder.layers[tap] for tap in self.taps]
-        hooks = [layer.register_forward_pre_hook(lambda _, inputs: tapped.append(inputs[0])) for layer in layers]
-        # Attention is causal, so padding at the end needs no mask.
-        final = self._decoder(on_device[0], use_cache=False).last_hidden_state
-        for hook in hooks:
-            hook.remove()
+        layers = [self._layers[tap] for tap in self.taps]
+        with tapping(layers) as inputs:
+            # Attention is causal, so padding at the end needs no mask.
+            final = self._decoder(input_ids=on_device[0], use_cache=False).last_hidden_state
+        tapped = [inputs[layer] for layer in layers]
         return States(on_device[0], on_device[1], tapped, final, min(example.prompt_length for example in examples))
+
+
+def _last_norm(decoder: nn.Module, like: Tensor) -> Tensor:
+    """What it multiplies each number by. That is measured, since some families store it less 1 and some have none."""
+    norms = [part for name, part in decoder.named_children() if name in ("norm", "ln_f", "norm_f") or "final" in name]
+    signs = (1 - 2 * (torch.arange(len(like), device=like.device) % 2)).to(
+        like.dtype
+    )  # a norm leaves these as they are
+    return (norms[-1](signs) - norms[-1](-signs)) * signs / 2 if norms else signs.abs()
+
+
+def _logit_scale(halves: Halves, output: Tensor) -> float:
+    """What the family multiplies its logits by, measured where a soft cap has no effect yet."""
+    state = output[:64].sum(0, keepdim=True)
+    state = state / (state @ output.T).abs().max()
+    plain, given = (state @ output.T).float(), (halves.logits(state) - halves.logits(0 * state)).float()
+    return float((plain * given).sum() / plain.square().sum())
 
 
 def _width(example: Example) -> int:

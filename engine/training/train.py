@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from batchgen.engine.model.families import rope_settings
-from batchgen.engine.model.shape import Shape
+from batchgen.engine.model.families import architecture_of, rope_settings
 from batchgen.engine.request import EngineError
 from batchgen.engine.speculation.head import Head
-from batchgen.engine.speculation.head_config import LAYER_IDS, parse_head_config
+from batchgen.engine.speculation.head_config import LAYER_IDS, parse_head_config, target_config
 from batchgen.engine.speculation.layouts import empty_head
 from batchgen.engine.training.acceptance import Acceptance, measure_acceptance
 from batchgen.engine.training.fit import TURN_WEIGHTS, fit
@@ -49,7 +48,7 @@ def train_head(
     ids = torch.from_numpy(frequent).to(target.device)
 
     saved = _head_config(name, config, target.taps, len(ids))
-    output = target.output[ids]
+    output = target.output[ids] * target.logit_scale
     # The head starts out reading a state as the target does, last norm included, but with less confidence.
     start = 0.5 * output.float() * target.norm.float()
     head = empty_head(parse_head_config(name, saved, config), target.embedding, start, MAX_LENGTH + MARGIN)
@@ -92,7 +91,9 @@ def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
 
 def _head_config(name: str, target: dict[str, Any], taps: tuple[int, ...], draft_vocabulary: int) -> dict[str, Any]:
     """One Llama layer of the target's sizes. The norms keep each state near one scale, which allows a high rate."""
-    shape = Shape.of(target)
+    text = target_config(target)
+    hidden, heads = text["hidden_size"], text["num_attention_heads"]
+    inner, rope = text.get("intermediate_size"), rope_settings(text)
     return {
         "architectures": ["Eagle3Speculator"],
         "speculators_model_type": "eagle3",
@@ -100,20 +101,20 @@ def _head_config(name: str, target: dict[str, Any], taps: tuple[int, ...], draft
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": len(TURN_WEIGHTS)}],
-            "verifier": {"name_or_path": name, "architectures": target["architectures"]},
+            "verifier": {"name_or_path": name, "architectures": [architecture_of(target)]},
         },
         "transformer_layer_config": {
             "model_type": "llama",
             "num_hidden_layers": 1,
-            "hidden_size": shape.hidden,
-            "intermediate_size": target["intermediate_size"],
-            "num_attention_heads": shape.heads,
-            "num_key_value_heads": shape.kv_heads,
-            "head_dim": shape.head_dim,
-            "vocab_size": shape.vocab,
-            "rms_norm_eps": shape.eps,
-            "max_position_embeddings": target["max_position_embeddings"],
-            "rope_parameters": {"rope_type": "default", "rope_theta": rope_settings(target)["rope_theta"]},
+            "hidden_size": hidden,
+            "intermediate_size": inner if isinstance(inner, int) else 3 * hidden,
+            "num_attention_heads": heads,
+            "num_key_value_heads": text.get("num_key_value_heads") or heads,
+            "head_dim": text.get("head_dim") or hidden // heads,
+            "vocab_size": text["vocab_size"],
+            "rms_norm_eps": text.get("rms_norm_eps") or 1e-6,
+            "max_position_embeddings": text.get("max_position_embeddings") or MAX_LENGTH,
+            "rope_parameters": {"rope_type": "default", "rope_theta": rope.get("full_attention", rope)["rope_theta"]},
         },
         "draft_vocab_size": draft_vocabulary,
         LAYER_IDS: list(taps),
