@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from batchgen.engine.attention.chunks import ChunkAttention
 from batchgen.engine.attention.heads import Heads
-from batchgen.engine.attention.tiles import choose_tiles
+from batchgen.engine.attention.tiles import choose_tiling
 from batchgen.engine.kernels.arguments import Batch, Parts
+from batchgen.engine.staging import fill
+from batchgen.engine.step import Ints, Item
 
 
 class Attention:
@@ -18,7 +21,7 @@ class Attention:
     ) -> None:
         """num_parts: the most that a step has, with its tokens' own."""
         self._layers, self._like, self._kv_dtype, self._kernels = layers, like, kv_dtype, kernels
-        self._tiles, self.item_tokens, self.parallel_items = choose_tiles(layers, like, kv_dtype)
+        self.tiling = choose_tiling(layers, like, kv_dtype)
         self.chunks = ChunkAttention(layers, like)
         self.slot_bytes = sum(heads.kv_size for heads in layers) * kv_dtype.itemsize
         # The layers take turns in the same memory.
@@ -31,6 +34,8 @@ class Attention:
             )
             for heads in layers
         ]
+        items = like.new_zeros(num_parts, len(Item), dtype=torch.int32)
+        self.work = items, items.new_zeros(3)  # the step's `Batch.items` and `Batch.item_bounds`
         self.allocate_slots(0)
 
     @property
@@ -47,13 +52,20 @@ class Attention:
                 self._like.new_empty(size, dtype=self._kv_dtype) if own else self.caches[heads.reads or 0]
             )
 
+    def begin_step(self, items: Ints) -> None:
+        is_large = items[:, Item.NUM_TOKENS] > self.tiling.usual_tokens
+        if num_large := int(is_large.sum()):
+            items = np.concatenate([items[is_large], items[~is_large]])
+        fill(self.work[0], items)
+        fill(self.work[1], np.array([0, num_large, len(items)], np.int32))
+
     def __call__(self, layer: int, q: Tensor, batch: Batch, sinks: Tensor | None = None) -> Tensor:
         """The step's keys and values are in the cache already. The next call overwrites the result.
 
         q: [tokens, heads, dim], contiguous within a token; sinks: [heads]; the result: as q, and contiguous.
         """
         cache, parts = self.caches[layer], self._parts[layer]
-        self._kernels.attend(q, cache, batch, parts, self._layers[layer], self._tiles[layer])
+        self._kernels.attend(q, cache, batch, parts, self._layers[layer], self.tiling.tiles[layer])
         if batch.chunks:
             self.chunks(q, cache, batch, parts.values)
         self._kernels.merge(batch, parts, sinks)

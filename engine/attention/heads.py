@@ -26,7 +26,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class DeltaHeads:
-    """A Gated DeltaNet layer's. Each value head keeps a matrix, [key_dim, value_dim], in place of a KV cache."""
+    """A Gated DeltaNet layer's. Each value head keeps a matrix, [value_dim, key_dim], in place of a KV cache."""
 
     key_count: int
     value_count: int

@@ -1,6 +1,8 @@
 """The size of an attention item, for a model's head grouping and a device."""
 
+import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,12 +29,28 @@ def gpu_tile(heads: Heads, itemsize: int, multiprocessors: int) -> TileShape:
     return TileShape(thin, max(thin, wide), thin_keys, wide_keys, stages, registers, warps, programs=8 * at_once)
 
 
-def choose_tiles(layers: Sequence[Heads], like: Tensor, kv_dtype: torch.dtype) -> tuple[list[TileShape], int, int]:
-    """Each layer's tile, the most tokens in an item, and how many items let the device share the work out evenly."""
+def large_tile(multiprocessors: int) -> TileShape:
+    """A launch of its own for full items on Hopper. It converts FP8 values half as often."""
+    return TileShape(128, 128, 128, 128, stages=3, registers=255, warps=8, programs=8 * multiprocessors)
+
+
+class Tiling(NamedTuple):
+    tiles: list[list[TileShape]]  # by layer: the large one if there is one, then the usual one
+    item_tokens: int  # at most
+    usual_tokens: int  # an item with more needs the large tile
+    parallel_items: int  # how many let the device share the work out evenly
+
+
+def choose_tiling(layers: Sequence[Heads], like: Tensor, kv_dtype: torch.dtype) -> Tiling:
     if not like.is_cuda:
-        return [TileShape(*[0] * 8)] * len(layers), CPU_TOKENS, 1
-    multiprocessors = torch.cuda.get_device_properties(like.device).multi_processor_count
-    tiles = [gpu_tile(heads, like.itemsize, multiprocessors) for heads in layers]
-    pairs = list(zip(tiles, layers, strict=True))
-    item_tokens = min(tile.wide // heads.group for tile, heads in pairs)
-    return tiles, item_tokens, max(max(tile.programs // 2 // heads.kv_count, 1) for tile, heads in pairs)
+        return Tiling([[]] * len(layers), CPU_TOKENS, CPU_TOKENS, 1)
+    properties = torch.cuda.get_device_properties(like.device)
+    usual = [(heads, gpu_tile(heads, like.itemsize, properties.multi_processor_count)) for heads in layers]
+    tokens = min(tile.wide // heads.group for heads, tile in usual)
+    parallel_items = max(max(tile.programs // 2 // heads.kv_count, 1) for heads, tile in usual)
+    fits = properties.major == 9 and like.itemsize == 2 and all(heads.dim == 128 for heads in layers)
+    if (kv_dtype.itemsize == 1 or os.environ.get("LARGE")) and fits and tokens > 1:
+        large = large_tile(properties.multi_processor_count)
+        large_tokens = min(large.wide // heads.group for heads in layers)
+        return Tiling([[large, tile] for _, tile in usual], large_tokens, tokens, parallel_items // 2)
+    return Tiling([[tile] for _, tile in usual], tokens, tokens, parallel_items)

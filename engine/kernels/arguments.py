@@ -20,8 +20,8 @@ class Batch:
     first_parts: Tensor  # [tokens]
     num_parts: Tensor  # [tokens]
     table: Tensor  # [entries]
-    items: Tensor  # [at least the items, Item]
-    num_items: Tensor  # [1]
+    items: Tensor  # [at least the items, Item] those for the large tile first
+    item_bounds: Tensor  # [3] 0, where those end, and where all end
     chunks: Sequence[Sequence[int]] = ()  # [chunks, Item] on the host, for FlashInfer
 
 

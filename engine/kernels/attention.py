@@ -1,6 +1,7 @@
 """Attention over work items, and the merge of a token's parts. `twins` states what each computes."""
 
 import math
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from batchgen.engine.attention.heads import Heads
 from batchgen.engine.kernels.arguments import Batch, Parts, TileShape
+from batchgen.engine.kernels.fp8 import LARGEST
 from batchgen.engine.step import OWN_PART, Item
 
 ITEM_WIDTH = tl.constexpr(len(Item))
@@ -29,8 +31,14 @@ def _attend_tile(
     tokens = first_token + tl.minimum(lanes // GROUP, num_tokens - 1)  # [BLOCK_M]
     heads = kv_head * GROUP + lanes % GROUP
     q = tl.load(queries + (tokens * Q_STRIDE + heads * DIM)[:, None] + dims, is_query[:, None] & (dims < DIM), 0)
-    if head_cache.dtype.element_ty.primitive_bitwidth == 8:
-        q = q.to(tl.float16)  # to which FP8 converts in one instruction
+    IN_FP8: tl.constexpr = head_cache.dtype.element_ty.primitive_bitwidth == 8
+    q_scale = tl.full((BLOCK_M,), 1, tl.float32)
+    if IN_FP8:
+        q_scale = tl.maximum(tl.max(tl.abs(q), 1).to(tl.float32), 1e-12) / LARGEST
+        q = (q / q_scale[:, None]).to(tl.float8e4nv)
+        if BLOCK_M < 64:  # Hopper multiplies in FP8 only from 64 rows up
+            q = q.to(tl.float16)
+    scale = scale * (tl.full((BLOCK_M,), 1, tl.float32) if CAP > 0 else q_scale)
     if WINDOW > 0:
         earliest = tl.load(positions + tokens) - WINDOW + 1
         start = tl.minimum(tl.maximum(start, tl.min(earliest)), end - 1)
@@ -54,15 +62,16 @@ def _attend_tile(
             k, v = tl.load(at), tl.load(at + DIM)
         else:
             k, v = tl.load(at, dims < DIM, 0), tl.load(at + DIM, dims < DIM, 0)
-        k, v = k.to(q.dtype), v.to(q.dtype)
+        # A product in FP8 would need the values transposed. Float16 is one instruction away.
+        k, v = k.to(q.dtype), v.to(tl.float16 if IN_FP8 else q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAP > 0:
-            scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP)))
+            scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP * q_scale)[:, None]))
         if WINDOW > 0:
             scores = tl.where(keys[None, :] >= (earliest - block)[:, None], scores, -float("inf"))
         scores = tl.where(keys[None, :] < (limits - block)[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
+        weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
@@ -75,13 +84,14 @@ def _attend_tile(
 
 @triton.jit
 def _attend(
-    queries, cache, table, positions, first_parts, items, num_items, parts, log_sums, scale,
+    queries, cache, table, positions, first_parts, items, bounds, parts, log_sums, scale,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     THIN: tl.constexpr, WIDE: tl.constexpr, THIN_N: tl.constexpr, WIDE_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
+    STAGES: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, NTH: tl.constexpr,
 ):  # fmt: skip
     # One launch serves both tiles, so that items which wait on memory run beside those which compute.
-    for work in range(tl.program_id(0), tl.load(num_items) * KV_HEADS, tl.num_programs(0)):
+    first_work, last_work = tl.load(bounds + NTH) * KV_HEADS, tl.load(bounds + NTH + 1) * KV_HEADS
+    for work in range(first_work + tl.program_id(0), last_work, tl.num_programs(0)):
         item, kv_head = items + work // KV_HEADS * ITEM_WIDTH, work % KV_HEADS
         first_token, num_tokens = tl.load(item + FIRST_TOKEN), tl.load(item + NUM_TOKENS)
         run, part = table + tl.load(item + TABLE), tl.load(item + PART)
@@ -100,13 +110,14 @@ def _attend(
             )  # fmt: skip
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, shape: TileShape) -> None:
-    _attend[(shape.programs,)](
-        q, cache, batch.table, batch.positions, batch.first_parts, batch.items, batch.num_items,
-        *parts, heads.scale / math.log(2), q.stride(0), heads.kv_count, heads.group, heads.dim,
-        shape.thin, shape.wide, shape.thin_keys, shape.wide_keys, max(triton.next_power_of_2(heads.dim), 16),
-        shape.stages, heads.window, heads.cap / heads.scale, maxnreg=shape.registers, num_warps=shape.warps,
-    )  # fmt: skip
+def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, tiles: Sequence[TileShape]) -> None:
+    for nth, tile in enumerate(tiles, 2 - len(tiles)):
+        _attend[(tile.programs,)](
+            q, cache, batch.table, batch.positions, batch.first_parts, batch.items, batch.item_bounds,
+            *parts, heads.scale / math.log(2), q.stride(0), heads.kv_count, heads.group, heads.dim,
+            tile.thin, tile.wide, tile.thin_keys, tile.wide_keys, max(triton.next_power_of_2(heads.dim), 16),
+            tile.stages, heads.window, heads.cap / heads.scale, nth, maxnreg=tile.registers, num_warps=tile.warps,
+        )  # fmt: skip
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from batchgen.engine.step import Segment
 SEGMENT_WIDTH = tl.constexpr(len(Segment))
 FIRST_TOKEN, NUM_TOKENS, SOURCE, TARGET = (tl.constexpr(int(column)) for column in list(Segment)[:4])
 # Only the device knows how many segments there are, so each program takes every so-manyth piece of work.
-PROGRAMS = 8192
+PROGRAMS = 4096
 
 
 @triton.jit
@@ -73,7 +73,7 @@ def _recur(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """A piece of work is some columns of one head's state, which stay in registers through the segment."""
+    """A piece of work is some rows of one head's state, which stay in registers through the segment."""
     blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     channels: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     first_work, end = tl.load(bounds + level) * HEADS * blocks, tl.load(bounds + level + 1) * HEADS * blocks
@@ -82,40 +82,34 @@ def _recur(
         first, count = tl.load(segment + FIRST_TOKEN), tl.load(segment + NUM_TOKENS)
         source, target = tl.load(segment + SOURCE).to(tl.int64), tl.load(segment + TARGET).to(tl.int64)
         if count < limit:
-            rows, columns = tl.arange(0, BLOCK_K)[:, None], work % blocks * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-            is_row, is_column = rows < K, (columns < V) | (V % BLOCK_V == 0)
-            cells = states + (head * K + rows) * V + columns
-            state = tl.load(cells + source * (HEADS * K * V), is_row & is_column, 0)
-            queries = qkv + head // (HEADS // KEY_HEADS) * K + rows
-            values = qkv + 2 * KEY_HEADS * K + head * V + columns
-            for token in range(first, first + count):
-                q = tl.load(queries + token * channels, is_row, 0).to(tl.float32)
-                k = tl.load(queries + token * channels + KEY_HEADS * K, is_row, 0).to(tl.float32)
-                v = tl.load(values + token * channels, is_column, 0).to(tl.float32)
+            rows, columns = work % blocks * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)
+            is_row, is_column = (rows < V) | (V % BLOCK_V == 0), columns < K
+            cells, is_cell = (
+                states + (head * V + rows[:, None]) * K + columns[None, :],
+                is_row[:, None] & is_column[None, :],
+            )
+            state = tl.load(cells + source * (HEADS * K * V), is_cell, 0)
+            queries = qkv + head // (HEADS // KEY_HEADS) * K + columns
+            values = qkv + 2 * KEY_HEADS * K + head * V + rows
+            for token in tl.range(first, first + count, num_stages=3):
+                q = tl.load(queries + token * channels, is_column, 0).to(tl.float32)[None, :]
+                k = tl.load(queries + token * channels + KEY_HEADS * K, is_column, 0).to(tl.float32)[None, :]
+                v = tl.load(values + token * channels, is_row, 0).to(tl.float32)
                 kept, share = tl.exp(tl.load(log_kept + token * HEADS + head)), tl.load(written + token * HEADS + head)
-                change = (v - kept * tl.sum(state * k, 0, keep_dims=True)) * share
-                state = state * kept + k * change
-                read = tl.sum(state * q, 0, keep_dims=True) * scale
-                tl.store(out + (token * HEADS + head) * V + columns, read, is_column)
-            tl.store(cells + target * (HEADS * K * V), state, is_row & is_column)
+                change = (v - kept * tl.sum(state * k, 1)) * share
+                state = state * kept + k * change[:, None]
+                tl.store(out + (token * HEADS + head) * V + rows, tl.sum(state * q, 1) * scale, is_row)
+            tl.store(cells + target * (HEADS * K * V), state, is_cell)
 
 
 def recur(
-    qkv: Tensor,
-    log_kept: Tensor,
-    written: Tensor,
-    states: Tensor,
-    out: Tensor,
-    level: Level,
-    heads: DeltaHeads,
-    limit: int,
-    block: int = 32,
-    warps: int = 1,
-) -> None:
+    qkv: Tensor, log_kept: Tensor, written: Tensor, states: Tensor, out: Tensor,
+    level: Level, heads: DeltaHeads, limit: int,
+) -> None:  # fmt: skip
     _recur[(PROGRAMS if qkv.is_cuda else 3,)](
         qkv, log_kept, written, states, out, *level, limit, heads.key_dim**-0.5,
         heads.key_count, heads.value_count, heads.key_dim, heads.value_dim,
-        triton.next_power_of_2(heads.key_dim), block, num_warps=warps,
+        triton.next_power_of_2(heads.key_dim), 16, num_warps=1,
     )  # fmt: skip
 
 

@@ -40,3 +40,12 @@ def quantize(x: Tensor) -> Quantized:
     _quantize[(len(x),)](x, values, scales, x.shape[1], block, num_warps=min(max(block // 1024, 1), 16))
     assert isinstance(out, Quantized)
     return out
+
+
+def like_weight(x: Matrix, weight: Matrix) -> Matrix:
+    return quantize(x) if isinstance(x, Tensor) and isinstance(weight, Quantized) else x
+
+
+def apart(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
+    """Its values, and its scales if it has any."""
+    return (matrix, None) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales)

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen.engine.kernels.arguments import Matrix, Quantized
-from batchgen.engine.kernels.fp8 import quantize
+from batchgen.engine.kernels.arguments import Matrix
+from batchgen.engine.kernels.fp8 import apart, like_weight
+from batchgen.engine.request import FP8_BLOCK
 
 
 @triton.jit
@@ -66,14 +67,14 @@ def _grouped_product(
             tl.store(out + pairs[:, None] * WIDTH + at, product, (places < count)[:, None] & (at < WIDTH))
 
 
-def choose_tile(pairs_an_expert: float, itemsize: int, gated: bool) -> tuple[int, int, int, int, int]:
-    """Rows, columns, depth, warps and stages.
-
-    With few pairs to an expert the product waits on the weights, and small tiles keep more of them in flight.
-    """
-    if pairs_an_expert > 64 and itemsize <= 2:
-        return 128, 128, 128 // itemsize, 8, 3
-    return 64, 128, 128 // itemsize, 4, 3
+def _choose_tile(pairs_an_expert: float, x: Tensor, in_blocks: bool) -> tuple[int, int, int, int, int]:
+    """Rows, columns, depth, warps and stages. Tuned on an H100; other GPUs have less shared memory."""
+    depth, many = 128 // x.itemsize, pairs_an_expert > 64
+    if in_blocks:  # a second accumulator leaves registers only for half a tile
+        return (128, 64, depth, 4, 4) if many else (64, 128, depth, 4, 4)
+    if x.itemsize <= 2 and x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0):
+        return (128, 256, depth, 8, 4) if many else (64, 256, depth, 4, 4)
+    return 64, 128, depth, 4, 3
 
 
 def grouped_product(
@@ -83,29 +84,35 @@ def grouped_product(
 
     members: [experts, tokens] each expert's pairs, and counts: how many. Without them all rows take the one weight.
     """
-    if isinstance(weight, Quantized) and isinstance(x, Tensor):
-        x = quantize(x)
-    left, left_scales = (x, None) if isinstance(x, Tensor) else (x.values, x.scales)
-    right, scales = (weight, None) if isinstance(weight, Tensor) else (weight.values, weight.scales)
+    (left, left_scales), (right, scales) = apart(like_weight(x, weight)), apart(weight)
+    num_scales = 0 if scales is None else scales.shape[-1]
     (experts, tokens), (width, depth) = (1, pairs) if members is None else members.shape, right.shape[-2:]
-    m, n, k, warps, stages = choose_tile(pairs / experts, left.itemsize, gated)
+    m, n, k, warps, stages = _choose_tile(pairs / experts, left, num_scales > 1)
     out = left.new_empty(pairs, width // 2 if gated else width, dtype=x.dtype)
     _grouped_product[(min((pairs - 1) // m + experts, pairs) * triton.cdiv(width, n),)](
         left, left_scales, right, scales, out, counts, members, tokens,
-        experts, pairs // len(left), gated, width, depth, 0 if scales is None else scales.shape[-1],
+        experts, pairs // len(left), gated, width, depth, num_scales,
         triton.next_power_of_2(experts), m, n, k, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 
 
 def product(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    if isinstance(weight, Tensor):
-        assert isinstance(x, Tensor)
-        return F.linear(x, weight, bias)
-    x = quantize(x) if isinstance(x, Tensor) else x
-    if x.values.is_cuda and x.dtype == torch.bfloat16 and not weight.in_blocks:
-        return torch._scaled_mm(
-            x.values, weight.values.T, x.scales, weight.scales.T, bias, out_dtype=x.dtype, use_fast_accum=True
-        )
-    out = grouped_product(x, weight, None, None, x.shape[0])
+    x = like_weight(x, weight)
+    if isinstance(x, Tensor) or isinstance(weight, Tensor):
+        return F.linear(apart(x)[0], apart(weight)[0], bias)
+    (tokens, depth), operands = x.shape, (x.values, weight.values.T)
+    in_cublas = x.values.is_cuda and x.dtype == torch.bfloat16
+    if in_cublas and not weight.in_blocks:
+        return torch._scaled_mm(*operands, x.scales, weight.scales.T, bias, out_dtype=x.dtype, use_fast_accum=True)
+    if in_cublas and tokens % 4 == depth % FP8_BLOCK == 0 and _cublas_has_blocks(x.values.device):
+        by_block = x.scales.T.repeat(depth // FP8_BLOCK, 1).T
+        out = torch._scaled_mm(*operands, by_block, weight.scales.T, out_dtype=x.dtype)
+    else:
+        out = grouped_product(x, weight, None, None, tokens)
     return out if bias is None else out.add_(bias)
+
+
+def _cublas_has_blocks(device: torch.device) -> bool:
+    version = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return torch.cuda.get_device_capability(device) == (9, 0) and version >= (12, 9)

@@ -1,6 +1,7 @@
 """Each kernel in plain torch. The shapes and contracts given here hold for the Triton versions too."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -56,11 +57,10 @@ def product(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     return F.linear(dequantize(x), dequantize(weight), None if bias is None else bias.float()).to(x.dtype)
 
 
-def gated_product(x: Matrix, weight: Matrix, gelu: bool = False, in_fp8: bool = False) -> Any:
+def gated_product(x: Matrix, weight: Matrix, gelu: bool = False) -> Tensor:
     """[tokens, hidden] to silu(gate) * up, [tokens, inner]. Gate and up alternate in weight, [2 * inner, hidden]."""
     gate, up = product(x, weight).unflatten(1, (-1, 2)).float().unbind(2)
-    gated = ((F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up).to(x.dtype)
-    return quantize(gated) if in_fp8 else gated
+    return ((F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up).to(x.dtype)
 
 
 def add_experts(stream: Tensor, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> None:
@@ -102,10 +102,14 @@ def rope_and_store(
     q.copy_(rotate(q, 0))
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, shape: TileShape) -> None:
-    """Work through the items, writing their parts. q: [tokens, heads, dim]. A span that a token cannot see gives 0."""
+def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, tiles: Sequence[TileShape]) -> None:
+    """Work through the items, writing their parts. A span that a token cannot see gives 0.
+
+    q: [tokens, heads, dim]. Against keys in FP8, each head's query is rounded to FP8 too.
+    """
     kv_heads = heads.kv_count
-    for first, count, table, start, end, part in batch.items[: int(batch.num_items)].tolist():
+    q = dequantize(quantize(q)) if cache.dtype == FP8 else q
+    for first, count, table, start, end, part in batch.items[: int(batch.item_bounds[-1])].tolist():
         tokens = slice(first, first + count)
         positions = batch.positions[tokens]
         end = min(end, int(positions[-1]) + 1)
@@ -121,7 +125,7 @@ def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, s
         log_sums = scores.logsumexp(-1, keepdim=True)
         out = ((scores - log_sums.clamp(min=-1e30)).exp().flatten(1, 2) @ v).view_as(queries)
         at = tokens if part == OWN_PART else batch.first_parts[tokens] + part
-        parts.values[at] = out.transpose(0, 1).flatten(1, 2).to(q.dtype)
+        parts.values[at] = out.transpose(0, 1).flatten(1, 2).to(parts.values.dtype)
         parts.log_sums[at] = log_sums.transpose(0, 1).flatten(1) / math.log(2)
 
 
@@ -172,8 +176,8 @@ def recur(
 ) -> None:
     """The gated delta rule, a token at a time, over the segments of fewer than `limit` tokens.
 
-    qkv: [tokens, channels]; log_kept and written: [tokens, value heads]; states: [states, value heads, key_dim,
-    value_dim] in float32; out: [tokens, value heads, value_dim].
+    qkv: [tokens, channels]; log_kept and written: [tokens, value heads]; states: [states, value heads, value_dim,
+    key_dim] in float32; out: [tokens, value heads, value_dim].
     """
     q, k, v = qkv.float().split(heads.widths, 1)
     group = heads.value_count // heads.key_count
@@ -181,7 +185,7 @@ def recur(
     v, kept = v.unflatten(1, (-1, 1, heads.value_dim)), log_kept.exp()[..., None, None]
     for first, count, source, target, _ in _segments(level):
         if count < limit:
-            state = states[target].copy_(states[source])
+            state = states[target].copy_(states[source]).mT
             for token in range(first, first + count):
                 state *= kept[token]
                 state.baddbmm_(k[token].mT, (v[token] - k[token] @ state) * written[token, :, None, None])

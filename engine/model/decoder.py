@@ -116,8 +116,8 @@ def finish_layer(
 ) -> Update | None:
     """All that follows attention. Returns what the next norm has yet to add to the stream."""
 
-    def add(x: Matrix, weight: Matrix, nth: int, bias: Tensor | None = None) -> Update | None:
-        if isinstance(x, Tensor) and isinstance(weight, Tensor) and layer.post_norms is None:
+    def add(x: Tensor, weight: Matrix, nth: int, bias: Tensor | None = None) -> Update | None:
+        if isinstance(weight, Tensor) and layer.post_norms is None:
             if bias is not None:
                 stream.add_(bias)
             group.begin_sum(stream)
@@ -128,18 +128,15 @@ def finish_layer(
         group.sum(values)
         return Update(values, None if layer.post_norms is None else layer.post_norms[nth])
 
-    def gated(weight: Matrix, down: Matrix) -> Matrix:
-        return kernels.gated_product(normed, weight, shape.gelu, isinstance(down, Quantized))  # type: ignore[no-any-return]
-
     update = add(mixed.flatten(1), layer.out, 0, layer.out_bias)
     in_fp8 = isinstance(layer.gate_up, Quantized) and not layer.routing
     normed = kernels.rms_norm(stream, layer.mlp_norm, shape.eps, update, in_fp8)
     if not layer.routing:
-        return add(gated(layer.gate_up, layer.down), layer.down, 1)
+        return add(kernels.gated_product(normed, layer.gate_up, shape.gelu), layer.down, 1)
     group.begin_sum(stream)
     kernels.add_experts(stream, normed, layer.routing, layer.gate_up, layer.down)
     if shared := layer.shared:
-        output = kernels.product(gated(shared.gate_up, shared.down), shared.down)
+        output = kernels.product(kernels.gated_product(normed, shared.gate_up), shared.down)
         stream.addcmul_(output, F.linear(normed, shared.share).sigmoid())
     group.sum(stream)
     return None

@@ -16,6 +16,7 @@ from batchgen.engine.model.model import Model
 from batchgen.engine.runner.buffers import Buffers
 from batchgen.engine.runner.graphs import Graphs
 from batchgen.engine.speculation.head import Head
+from batchgen.engine.staging import fill
 from batchgen.engine.step import Drafting, DraftRow, Limits, is_full_match
 
 
@@ -26,7 +27,6 @@ class Drafter:
         num_parts = limits.max_rows + limits.max_parts
         self.attention = Attention(shape.attention_heads(0), like, like.dtype, model.kernels, num_parts)
         self._rows = ints.new_zeros(limits.max_rows, len(DraftRow))
-        self._items, self._num_items = torch.zeros_like(buffers.items), ints.new_zeros(1)
         # What one pass hands to the next.
         self._turn, self._ids = ints.new_zeros(1), ints.new_zeros(limits.max_rows)
         self._states = like.new_zeros(limits.max_rows, shape.hidden)
@@ -52,9 +52,8 @@ class Drafter:
 
     def launch(self, drafting: Drafting) -> None:
         size = self.graphs.padded(len(drafting.rows))
-        self._buffers.fill(self._rows, drafting.rows, size)
-        self._buffers.fill(self._items, drafting.items, len(drafting.items))
-        self._num_items.fill_(len(drafting.items))
+        fill(self._rows, drafting.rows, size)
+        self.attention.begin_step(drafting.items)
         self.rewind()
         for _ in range(drafting.passes):
             self.graphs.run(size)
@@ -71,7 +70,7 @@ class Drafter:
         slots = buffers.table.index_select(0, starts + positions)
         ids = torch.where(turn == 0, buffers.slot_tokens.index_select(0, slots), self._ids[:size])
         state = torch.where(turn == 0, self._state_before(starts, positions), self._states[:size])
-        batch = Batch(positions, slots, first_parts, num_parts, buffers.table, self._items, self._num_items)
+        batch = Batch(positions, slots, first_parts, num_parts, buffers.table, *self.attention.work)
         qkv, stream = self._enter(ids, state, replace(batch, slots=slots * live))
         finish_layer(kernels, head.layer, stream, self.attention(0, qkv[:, : head.shape.heads], batch), head.shape)
         logits, self._states[:size] = head.leave(kernels, stream)

@@ -20,6 +20,7 @@ from batchgen.engine.runner.graphs import Graphs
 from batchgen.engine.runner.lookup import Lookup
 from batchgen.engine.runner.sampler import Sampler
 from batchgen.engine.speculation.head import Head
+from batchgen.engine.staging import fill
 from batchgen.engine.step import FREE, MAX_DRAFTS, Extras, Ints, Limits, Outcome, Plan, Token
 
 WRITES_AT_ONCE = 1 << 22  # bounds their memory on the device
@@ -45,7 +46,7 @@ class Runner:
         self._lookup = Lookup(self.buffers, model.kernels) if limits.speculate else None
         self.drafter = Drafter(head, model, self.buffers, limits) if head else None
         if self.drafter:
-            self.limits = replace(limits, draft_item_tokens=self.drafter.attention.item_tokens)
+            self.limits = replace(limits, draft_item_tokens=self.drafter.attention.tiling.item_tokens)
         self.forward_graphs, self.draw_graphs = Graphs(self.forward), Graphs(self.draw)
         self.profile: Any = None  # torch's, while a benchmark records
 
@@ -92,12 +93,11 @@ class Runner:
         if self.drafter and plan.drafting:
             self.drafter.launch(plan.drafting)
         size = self.forward_graphs.padded(len(plan.tokens))
-        buffers.fill(buffers.tokens, plan.tokens, size)
-        buffers.fill(buffers.items, plan.items, len(plan.items))
-        buffers.num_items.fill_(len(plan.items))
+        fill(buffers.tokens, plan.tokens, size)
+        self.attention.begin_step(plan.items)
         if recurrence := self.model.recurrence:
-            recurrence.begin_step(plan.segments, buffers.fill)
-        if len(plan.chunks) or (recurrence and recurrence.long_segments):
+            recurrence.begin_step(plan.segments)
+        if len(plan.chunks) or (recurrence and recurrence.long):
             self.forward(size, plan.chunks.tolist())
         else:
             self.forward_graphs.run(size)
@@ -114,7 +114,7 @@ class Runner:
         further: dict[str, Tensor] = {}
         if count:
             size = count if extras else self.draw_graphs.padded(count)
-            buffers.fill(buffers.draws, draws, size)
+            fill(buffers.draws, draws, size)
             if extras:
                 further = self.draw(size, extras)
             else:
@@ -130,7 +130,7 @@ class Runner:
             given = torch.where(given == FREE, buffers.guesses[rows, (offsets - 1).clamp(0, MAX_DRAFTS)], given)
         ids = torch.where(offsets > 0, given, buffers.slot_tokens.index_select(0, slots))
         buffers.slot_tokens[slots] = ids  # penalties count the drafts before a draw
-        batch = Batch(positions, slots, first_parts, num_parts, buffers.table, buffers.items, buffers.num_items, chunks)
+        batch = Batch(positions, slots, first_parts, num_parts, buffers.table, *self.attention.work, chunks)
         taps = self.drafter.head.taps if self.drafter else ()
         tapped = self.model.forward(ids, buffers.stream[:size], batch, self.attention, taps)
         if self.drafter:

@@ -10,7 +10,7 @@ import torch
 from batchgen.engine.attention.chunks import ChunkAttention
 from batchgen.engine.attention.heads import DeltaHeads, Heads
 from batchgen.engine.attention.recurrence import Recurrence
-from batchgen.engine.attention.tiles import gpu_tile
+from batchgen.engine.attention.tiles import gpu_tile, large_tile
 from batchgen.engine.kernels import twins
 from batchgen.engine.kernels.arguments import FP8, Batch, Edits, Parts, Quantized, Routing, Update
 from batchgen.engine.model import fp8
@@ -44,7 +44,7 @@ def assert_close(actual, expected, tolerance=1.5e-2 if GPU else 1e-5):
     assert worst < tolerance
 
 
-def make_batch(positions, items=(), num_parts=None, num_slots=2000):
+def make_batch(positions, items=(), num_parts=None, num_slots=2000, num_large=0):
     num_parts = ints(num_parts or [0] * len(positions))
     return Batch(
         positions=ints(positions),
@@ -53,7 +53,7 @@ def make_batch(positions, items=(), num_parts=None, num_slots=2000):
         num_parts=num_parts,
         table=ints(torch.randperm(num_slots)),
         items=ints(items),
-        num_items=ints([len(items)]),
+        item_bounds=ints([0, num_large, len(items)]),
         chunks=items,
     )
 
@@ -83,24 +83,27 @@ def test_rms_norm(width, updated, normed, in_fp8):
     assert_close(x, before)
 
 
-@pytest.mark.parametrize("kind", ["rows", "blocks"])
-def test_product(kind):
-    x, weight, bias = twins.quantize(randn(900 if GPU else 70, 320)), weight_in(kind, 144, 320), randn(144)
+@pytest.mark.parametrize(("kind", "depth"), [("rows", 320), ("blocks", 320), ("blocks", 384)])
+def test_product(kind, depth):
+    x, weight, bias = twins.quantize(randn(900 if GPU else 70, depth)), weight_in(kind, 144, depth), randn(144)
     assert_close(kernels.product(x, weight, bias), twins.product(x, weight, bias))
 
 
 @pytest.mark.parametrize("tokens", [8, *([600, 2200, 3500] if GPU else [])])
 @pytest.mark.parametrize(("kind", "gelu"), [("plain", False), ("plain", True), ("rows", False)])
 def test_gated_product(tokens, kind, gelu):
-    arguments = randn(tokens, 96), weight_in(kind, 2 * 1032, 96), gelu, kind != "plain"
+    x = randn(tokens, 96)
+    arguments = x if kind == "plain" else twins.quantize(x), weight_in(kind, 2 * 1032, 96), gelu
     assert_close(kernels.gated_product(*arguments), twins.gated_product(*arguments))
 
 
 @pytest.mark.skipif(GPU, reason="gated_product chooses this kernel on the GPUs that it suits")
-def test_fused_gated_product():
+@pytest.mark.parametrize("kind", ["plain", "rows"])
+def test_fused_gated_product(kind):
     from batchgen.engine.kernels.gated import fused_product
 
-    x, weight, out = randn(2200, 96), randn(2 * 136, 96) / 8, randn(2200, 136)
+    x, weight, out = randn(2200, 96), weight_in(kind, 2 * 136, 96), randn(2200, 136)
+    x = x if kind == "plain" else twins.quantize(x)
     fused_product(x, weight, out, False, programs=5)  # 36 tiles, so the last is halved
     assert_close(out, twins.gated_product(x, weight))
 
@@ -151,8 +154,8 @@ def test_rope_and_store(heads, kv_heads, dim, turned, normed, in_fp8):
     ],
 )
 def test_attention_and_merge(heads, in_fp8, wide):
-    tile = replace(gpu_tile(heads, 2, 1), programs=3)
-    full = (tile.wide if wide else tile.thin) // heads.group
+    tiles = [*[large_tile(1)] * (in_fp8 and wide), replace(gpu_tile(heads, 2, 1), programs=3)]
+    full = (tiles[0].wide if wide else tiles[0].thin) // heads.group
     # A full causal tile, a first token, and two rows under a prefix in two pieces, of which one ends before its bound.
     positions = [*range(300, 300 + full), 0, 420, 555]
     items = [
@@ -163,15 +166,18 @@ def test_attention_and_merge(heads, in_fp8, wide):
         (full + 1, 1, 600, 401, 425, OWN_PART),
         (full + 2, 1, 1200, 401, 556, OWN_PART),
     ]
-    batch, cache = make_batch(positions, items, [0] * (full + 1) + [2, 2]), randn(2000, heads.kv_count, 2, heads.dim)
+    batch, cache = (
+        make_batch(positions, items, [0] * (full + 1) + [2, 2], num_large=len(tiles) - 1),
+        randn(2000, heads.kv_count, 2, heads.dim),
+    )
     cache[batch.table[600 + 421 : 1200]] = math.nan  # stale slots
     q, sinks = 2 * randn(len(positions), heads.count + 2, heads.dim), 4 + randn(heads.count) if heads.sinks else None
     actual, expected = make_parts(batch, heads), make_parts(batch, heads)
     for module, parts in ((kernels, actual), (twins, expected)):
-        module.attend(q[:, : heads.count], cache.to(FP8) if in_fp8 else cache, batch, parts, heads, tile)
+        module.attend(q[:, : heads.count], cache.to(FP8) if in_fp8 else cache, batch, parts, heads, tiles)
         module.merge(batch, parts, sinks)
-    assert_close(actual.values, expected.values, *[1.5e-2] * in_fp8)
-    assert_close(actual.log_sums.clamp(min=-99), expected.log_sums.clamp(min=-99), *[1.5e-2] * in_fp8)
+    assert_close(actual.values, expected.values, *[FP8_TOLERANCE] * in_fp8)
+    assert_close(actual.log_sums.clamp(min=-99), expected.log_sums.clamp(min=-99), *[FP8_TOLERANCE] * in_fp8)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -185,14 +191,14 @@ def test_flashinfer_chunks(heads):
     actual, expected = make_parts(batch, heads), make_parts(batch, heads)
     cache, q = randn(2000, heads.kv_count, 2, heads.dim), 2 * randn(1433, heads.count + 2, heads.dim)[:, : heads.count]
     attention(q, cache, batch, actual.values)
-    twins.attend(q, cache, batch, expected, heads, None)
+    twins.attend(q, cache, batch, expected, heads, [])
     assert_close(actual.values, expected.values)
 
 
 @pytest.mark.parametrize("heads", [DeltaHeads(2, 4, 24, 20, 4), *[DeltaHeads(16, 32, 128, 128, 4)] * GPU])
 def test_recurrence(heads):
     """Two steps: a row passes a snapshot, one starts from it, a state is copied, and tails outlast segments."""
-    long = 1100 if heads.key_dim == 128 else 10
+    long = 1700 if heads.key_dim == 128 else 10
     steps = (
         [(0, long, 0, 3, 0), (long, 2, 3, 1, 1), (long + 2, 1, 3, 2, 1)],
         [(3, 1, 1, 1, 0), (0, 0, 2, 4, 0), (0, 3, 4, 2, 1)],
@@ -208,7 +214,7 @@ def test_recurrence(heads):
     for segments, tokens in zip(steps, (long + 3, 4), strict=True):
         x, rates, read = randn(tokens, channels + 16), torch.rand(2, tokens, heads.value_count, device=DEVICE), []
         for recurrence in (actual, expected):
-            recurrence.begin_step(np.array(segments, np.int32), lambda buffer, array, n: buffer[:n].copy_(ints(array)))
+            recurrence.begin_step(np.array(segments, np.int32))
             read.append(recurrence(0, x[:, :channels], convolution, -rates[0] / 10, rates[1]))
         assert_close(read[0].flatten(1), read[1].flatten(1))
     gate, norm = randn(4, heads.widths[2] + 16)[:, 16:], randn(heads.value_dim).float()
