@@ -57,7 +57,9 @@ def divide_memory(runner: Runner, step_bytes: int, asked: int | None) -> tuple[i
         default = min(free // 2, CPU_KV_BYTES)
     num_states = 0
     if recurrence := model.recurrence:
-        for_states = max(default - asked * slot_bytes, 0) if asked else int(default * STATE_SHARE)
+        for_states = int(default * STATE_SHARE)
+        if asked:
+            for_states = min(int(asked * slot_bytes * STATE_SHARE / (1 - STATE_SHARE)), free - asked * slot_bytes)
         num_states = min(max(for_states // recurrence.state_bytes, MIN_STATES), limits.max_rows)
         free, default = (total - num_states * recurrence.state_bytes for total in (free, default))
     if asked and asked * slot_bytes > free:

@@ -14,10 +14,12 @@ from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from tests.engine.drive import generate, nested_prompts
-from tests.engine.fused_families import FUSED
-from tests.engine.tiny import check_bfloat16_logits, check_under_pressure, greedy, squeeze, start
+from tests.engine.fused_families import FUSED, tiny
+from tests.engine.hosted_families import FAMILIES
+from tests.engine.tiny import check_under_pressure, greedy, squeeze, start
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+EVERY = FAMILIES | FUSED | {"phi3_long": FAMILIES["phi3"], "gpt2": tiny("gpt2")}
 ON_GPU = [pytest.param(name, "cuda", marks=needs_gpu) for name in ("qwen3", "qwen3_moe", "gemma3", "qwen3_5_moe")]
 
 
@@ -41,10 +43,14 @@ def test_logits(tmp_path, name):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", EVERY)
 def test_bfloat16_logits_on_the_gpu(tmp_path, name):
-    FUSED[name](tmp_path)
-    check_bfloat16_logits(tmp_path)
+    """About as near to transformers in float32 as transformers in bfloat16 is."""
+    EVERY[name](tmp_path)
+    options = EngineOptions(str(tmp_path), device="cuda", dtype="bfloat16", kv_tokens=4000)
+    figures = check_logits(loop := start_engine(options), options, nested_prompts(np.random.default_rng(0), 96))
+    print(name, "graphs" * (loop.device.forward_graphs.padded(9) > 9), figures)
+    assert figures["engine_mean_error"] < 1.5 * figures["transformers_mean_error"]
 
 
 def test_stacked_experts_load(tmp_path):

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from batchgen.engine.diagnostics.logits import check_logits, plain_kernels
+from batchgen.engine.diagnostics.logits import plain_kernels
 from batchgen.engine.request import EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from batchgen.engine.step import Costs
-from tests.engine.drive import generate, nested_prompts
+from tests.engine.drive import generate
 
 FREE_DRAFTS = Costs(step=1e6)  # so that a test drafts whatever this machine's timings say
 SIZES = {
@@ -70,11 +69,3 @@ def check_under_pressure(loop, prompts, expected, num_slots):
     loop.scheduler.planner.forecast.reserve = lambda *_: True
     assert generate(loop, prompts, sampling, n=2) == expected
     assert loop.counters.preemptions > 0
-
-
-def check_bfloat16_logits(folder):
-    """On the GPU, the engine is about as near to transformers in float32 as transformers in bfloat16 is."""
-    options = EngineOptions(str(folder), device="cuda", dtype="bfloat16", kv_tokens=4000)
-    figures = check_logits(start_engine(options), options, nested_prompts(np.random.default_rng(0), 96))
-    print(figures)
-    assert figures["engine_mean_error"] < 1.5 * figures["transformers_mean_error"]
