@@ -40,7 +40,12 @@ def save_dbrx(folder):
     attention = {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 1e4}
     experts = {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2}
     sizes = {"d_model": 64, "n_heads": 4, "n_layers": 2, "max_seq_len": 512, "vocab_size": 96}
-    return save_model(folder, AutoConfig.for_model("dbrx", attn_config=attention, ffn_config=experts, **sizes))
+    model = save_model(folder, AutoConfig.for_model("dbrx", attn_config=attention, ffn_config=experts, **sizes))
+    for block in model.transformer.blocks:  # by their names, these were taken for norms
+        for weight in block.norm_attn_norm.attn.parameters():
+            weight.data -= 1
+    model.save_pretrained(folder)
+    return model
 
 
 FAMILIES = {
