@@ -35,6 +35,16 @@ class Outcome:
         return self.table[name].to_pylist()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def bytecode_for_children(tmp_path_factory):
+    """Containers often forbid writing it, and then each of hundreds of processes would compile torch or Arrow anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("PYTHONDONTWRITEBYTECODE"):
+            patch.delenv("PYTHONDONTWRITEBYTECODE")
+            patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.mktemp("bytecode")))
+        yield
+
+
 @pytest.fixture
 def write_input(tmp_path):
     """Writes records as JSONL, a table as Parquet, or bytes. The file is an hour old, so no run waits for it."""

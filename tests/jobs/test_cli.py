@@ -56,7 +56,7 @@ def test_the_default_output_and_the_summary(command_line, write_input, shape_mod
         (["--prompt-column", "text"], 2, "in.jsonl has no column `text`. Its columns are prompt_token_ids"),
         (["--model", "./nowhere"], 2, "no model folder"),
         (["--model", "."], 2, "has no config.json"),
-        (["--model", "gpt2-shape"], 1, "GPT2LMHeadModel is not supported"),
+        (["--model", "awq"], 1, "quantised with awq are not supported"),
         (["--config", "absent.toml"], 2, "Cannot read absent.toml"),
         (["--config", "in.jsonl"], 2, "Cannot read in.jsonl"),
         (["--config", "typo.toml"], 2, "Did you mean `max_tokens`"),
@@ -70,7 +70,7 @@ def test_a_mistake_is_a_message_before_the_model_loads(
     run_job, write_input, tmp_path, monkeypatch, arguments, code, message
 ):
     monkeypatch.setenv("STANDIN_LOG", str(tmp_path / "engine.log"))
-    standin.save_shape(tmp_path / "gpt2-shape", architectures=["GPT2LMHeadModel"])
+    standin.save_shape(tmp_path / "awq", quantization_config={"quant_method": "awq"})
     (tmp_path / "typo.toml").write_text("max_token = 1")
     (tmp_path / "half.toml").write_text("max_tokens = 1.5")
     outcome = run_job(write_input("in.jsonl", ROWS), *arguments)

@@ -193,6 +193,6 @@ def test_a_model_on_the_hub_is_known_by_its_commit(run_job, write_input, monkeyp
     run_job(path, "--limit", 1, model=SMOLLM)
     assert run_job(path, "--limit", 1, "--revision", commit.name, model=SMOLLM).code == 0
     updated = shutil.copytree(commit, path.parent / "f00d", ignore=shutil.ignore_patterns("*.safetensors"))
-    monkeypatch.setattr(files, "_download", lambda name, revision: updated)
+    monkeypatch.setattr(files, "_download", lambda *_: updated)
     outcome = run_job(path, model=SMOLLM)
     assert outcome.code == 2 and f'revision was "{commit.name}" and is now "f00d"' in outcome.text

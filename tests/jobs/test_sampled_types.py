@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import threading
 import time
 
 import pytest
 
+from batchgen.jobs.summary import Summary
 from batchgen.pipeline import job_input
 from batchgen.pipeline.input import identity, survey
 
@@ -60,7 +62,8 @@ def test_a_run_stopped_before_the_input_is_counted_keeps_its_work(run_job, write
     path, ended = write_input("in.jsonl", ROWS), threading.Event()
     with monkeypatch.context() as endless:
         endless.setattr(job_input, "count_rows", lambda file: ended.wait() and 0)
-        stopped = run_job(path, "--max-runtime", 4)
+        endless.setattr(Summary, "add", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        stopped = run_job(path)
         ended.set()
     assert stopped.code == 75 and stopped.rows
     assert run_job(path).column("id") == list(range(300))

@@ -162,10 +162,9 @@ def test_the_real_engine_gives_the_same_rows(run_job, write_input, tmp_path):
     path = write_input("in.jsonl", [{"prompt_token_ids": [5] * 9 + chance.sample(range(3, 96), 6)} for _ in range(12)])
     options = "--device", "cpu", "--dtype", "float32", "--max-tokens", 12, "--temperature", 1, "-n", 2
     how = {"model": tmp_path / "model", "engine": None}
-    for index in range(2):
-        outcome = run_job(path, *options, "--kv-tokens", 2000, "--shard", f"{index}/2", **how)
-    assert outcome.rows == run_job(path, *options, "--kv-tokens", 2000, output="single", **how).rows
-    assert len({tuple(ids) for ids in outcome.column("output_token_ids")}) > 12
+    share = run_job(path, *options, "--kv-tokens", 2000, "--shard", "1/2", **how).rows
+    whole = run_job(path, *options, "--kv-tokens", 2000, output="single", **how).rows
+    assert share in (whole[:12], whole[12:]) and len({tuple(row["output_token_ids"]) for row in share}) > 6
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

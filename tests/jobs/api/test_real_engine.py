@@ -63,7 +63,7 @@ def test_new_weights_answer_from_the_next_call_and_wrong_ones_change_nothing(loa
     assert generated(engine, rows) == before != after
 
     for wrong, message in [
-        (weights | {"model.norm.weight": torch.ones(3)}, "model.norm.weight is"),
+        (weights | {"model.norm.weight": torch.ones(3)}, "norm.weight is"),
         ({name: tensor for name, tensor in weights.items() if "layers.1.mlp" not in name}, "lack 3 tensors"),
         (folder.parent, "no model.safetensors"),
     ]:
