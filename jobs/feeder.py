@@ -13,6 +13,8 @@ from batchgen.pipeline.answers.in_flight import InFlight, failures
 from batchgen.pipeline.order.prefix_order import WINDOW_BYTES, WINDOW_SAMPLES, Arrival, in_prefix_order
 from batchgen.pipeline.rows.row import Row
 
+_HUNGRY_SHARE = 0.75  # of the window; it must outlast a pause of the sorter, and counts rows not yet written
+
 
 class _Cancelled(Exception):
     """The job has ended, so the feeder's thread unwinds."""
@@ -92,23 +94,29 @@ class Feeder:
         self.has_read_all = True
 
     def _reserve(self, rows: list[Row]) -> None:
-        if not self._held_back and not self._has_room():
-            self._held_back = True
-            self._engine.expect_more(True)
+        if not self._has_room():
+            self._hold_back()
         with self._room:
             self._room.wait_for(lambda: self._cancelled or self._has_room())
             self._check_cancelled()
             self._samples += sum(len(row.samples) for row in rows)
             self._bytes += sum(row.nbytes for row in rows)
 
+    def _hold_back(self) -> None:
+        if not self._held_back:
+            self._held_back = True
+            self._engine.expect_more(True)
+
     def _has_room(self) -> bool:
         engines = self._engine.engines
         return self._samples < WINDOW_SAMPLES * engines and self._bytes < WINDOW_BYTES * engines
 
     def _is_hungry(self) -> bool:
+        """Asked only while rows go to the sort."""
+        self._hold_back()
         # Unsorted rows lose their prefixes among several engines, which is only worth it while those stand idle.
         can_start = bool(self._engine.info) or not self._engine.needs_prefix_order
-        return can_start and self._samples < WINDOW_SAMPLES * self._engine.engines // 2
+        return can_start and self._samples < WINDOW_SAMPLES * self._engine.engines * _HUNGRY_SHARE
 
     def _check_cancelled(self) -> None:
         if self._cancelled:

@@ -1,6 +1,7 @@
 import random
 import tempfile
 from itertools import pairwise, takewhile
+from operator import length_hint
 
 import numpy as np
 import pytest
@@ -89,11 +90,12 @@ def test_a_spilled_job_starts_early_and_still_shares_its_prefixes():
     assert computed([prompts[row] for row in fed]) <= 1.05 * computed(sorted(prompts))
 
 
-@pytest.mark.parametrize(("own_tokens", "low", "high"), [(20, 0.85, 1), (300, 0, 0.04)])
+@pytest.mark.parametrize(("own_tokens", "low", "high"), [(20, 0.95, 0.95), (300, 0, 0.04)])
 def test_only_short_rows_keep_a_hungry_engine_fully_supplied(monkeypatch, own_tokens, low, high):
     monkeypatch.setattr(prefix_order, "WINDOW_SAMPLES", 100)
     tails = np.random.default_rng(0).integers(0, 50_000, (1000, own_tokens)).tolist()
     rows = as_rows([[7] * 500 + tail for tail in tails])
-    *early, rest = in_prefix_order(arrivals(rows, 20), 1 << 30, lambda: True)
-    assert low <= sum(map(len, early)) / len(rows) <= high
-    assert sorted(row.row for batch in (*early, rest) for row in batch) == list(range(len(rows)))
+    blocks = iter(arrivals(rows, 20))
+    batches = [(batch, length_hint(blocks)) for batch in in_prefix_order(blocks, 1 << 30, lambda: True)]
+    assert low <= sum(len(batch) for batch, unread in batches if unread) / len(rows) <= high
+    assert sorted(row.row for batch, _ in batches for row in batch) == list(range(len(rows)))
