@@ -24,6 +24,11 @@ def scores_labels(row: Row) -> bool:
     return bool(row.settings.choices) and row.thinking != Thinking.OPEN
 
 
+def _without_seed(settings: Settings) -> Settings:
+    """Rows that differ only in their seeds can share one `Sampling`."""
+    return settings if settings.seed is None else settings._replace(seed=None)
+
+
 class RequestMaker:
     def __init__(self, model: Model, seed: int, cache_output: bool) -> None:
         self._model, self._seed, self._cache_output = model, seed, cache_output
@@ -36,7 +41,7 @@ class RequestMaker:
             tokens=np.frombuffer(bytearray().join(prompts), np.int32),
             offsets=np.cumsum([0, *map(len, prompts)], dtype=np.int64) // TOKEN_BYTES,
             seeds=np.frombuffer(bytearray().join([self.seed(row) for row in rows]), "<u8"),
-            sampling=[self._sampling(row.settings, row.thinking, row.scored) for row in rows],
+            sampling=[self._sampling(_without_seed(row.settings), row.thinking, row.scored) for row in rows],
             samples=[range(len(row.scored)) if scores_labels(row) else row.samples for row in rows],
         )
 
