@@ -76,8 +76,17 @@ def _write_parquet(path: str, schema: pa.Schema, batches: Iterator[pa.RecordBatc
 
 def _records(batches: Iterator[pa.RecordBatch], json_columns: Sequence[str]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        for row in batch.to_pylist(maps_as_pydicts="strict"):
-            yield row | {name: json.loads(row[name]) for name in json_columns if row[name] is not None}
+        columns = {name: _cells(batch[name]) for name in batch.schema.names}
+        for name in json_columns:
+            columns[name] = [None if text is None else json.loads(text) for text in columns[name]]
+        yield from (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+
+
+def _cells(column: pa.Array) -> list[Any]:
+    """Maps become objects. Asking for that slows Arrow down for any column."""
+    if column.null_count == len(column):
+        return [None] * len(column)
+    return column.to_pylist(maps_as_pydicts="strict" if "map<" in str(column.type) else None)
 
 
 def _write_jsonl(path: str, records: Iterable[dict[str, Any]]) -> None:
