@@ -1,6 +1,5 @@
 """The size of an attention item, for a model's head grouping and a device."""
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ def gpu_tile(heads: Heads, itemsize: int, multiprocessors: int) -> TileShape:
 
 
 def large_tile(multiprocessors: int) -> TileShape:
-    """A launch of its own for full items on Hopper. It converts FP8 values half as often."""
+    """A launch of its own for full items on Hopper. It converts FP8 values half as often, and loses on others."""
     return TileShape(128, 128, 128, 128, stages=3, registers=255, warps=8, programs=8 * multiprocessors)
 
 
@@ -49,8 +48,8 @@ def choose_tiling(layers: Sequence[Heads], like: Tensor, kv_dtype: torch.dtype) 
     tokens = min(tile.wide // heads.group for heads, tile in usual)
     parallel_items = max(max(tile.programs // 2 // heads.kv_count, 1) for heads, tile in usual)
     fits = properties.major == 9 and like.itemsize == 2 and all(heads.dim == 128 for heads in layers)
-    if (kv_dtype.itemsize == 1 or os.environ.get("LARGE")) and fits and tokens > 1:
+    if kv_dtype.itemsize == 1 and fits and tokens > 1:
         large = large_tile(properties.multi_processor_count)
         large_tokens = min(large.wide // heads.group for heads in layers)
-        return Tiling([[large, tile] for _, tile in usual], large_tokens, tokens, parallel_items // 2)
+        return Tiling([[large, tile] for _, tile in usual], large_tokens, tokens, parallel_items // 4)
     return Tiling([[tile] for _, tile in usual], tokens, tokens, parallel_items)

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from batchgen.engine.diagnostics.synthetic import complete
 from batchgen.engine.loop import Loop
-from batchgen.engine.model.files import fetch_weights
+from batchgen.engine.model.files import fetch_weights, read_config
+from batchgen.engine.model.hosted.build import auto_class
+from batchgen.engine.model.hosted.config import is_remote, load_config
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.runner.runner import Launched, Runner
 from batchgen.engine.step import Draw, Extras, Ints, Limits, Plan
@@ -102,16 +103,16 @@ def check_logits(loop: Loop, options: EngineOptions, prompts: list[list[int]] | 
     ):
         device = torch.device("cpu")
 
+    config = load_config(options, read_config(options))
+
     @torch.no_grad()
     @plain_kernels()
     def reference(dtype: torch.dtype) -> Tensor:
-        model = AutoModelForCausalLM.from_pretrained(
-            options.model,
-            revision=options.revision,
-            dtype=dtype,
-            trust_remote_code=options.trust_remote_code,
-            attn_implementation="eager" if any(heads.cap for heads in runner.model.heads) else None,  # SDPA has no cap
-        ).to(device)  # type: ignore[arg-type]
+        kernel = "eager" if any(heads.cap for heads in runner.model.heads) else None  # SDPA has no cap
+        model = auto_class(config).from_pretrained(
+            options.model, config=config, revision=options.revision, dtype=dtype, attn_implementation=kernel,
+            trust_remote_code=is_remote(config),
+        ).to(device)  # fmt: skip
         return torch.cat([
             model(torch.tensor([prompt + output[:-1]], device=device), logits_to_keep=len(output)).logits[0].cpu()
             for prompt, output in zip(prompts, outputs, strict=True)

@@ -16,55 +16,75 @@ PROGRAMS = 4096
 
 
 @triton.jit
-def _inputs(
-    x, tail, places, count, channels, is_channel, STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr
-):
+def _inputs(x, tail, places, inside, STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
     """At these places in a segment. Negative ones lie in the tail that came before it."""
-    at = tl.where(places < 0, tail + (places + TAPS - 1) * CHANNELS, x + places * STRIDE)
-    return tl.load(at + channels, is_channel & (places < count), 0)
+    return tl.load(tl.where(places < 0, tail + (places + TAPS - 1) * CHANNELS, x + places * STRIDE), inside, 0)
+
+
+@triton.jit
+def _convolve_head(
+    x, weight, source, target, out, places, count, head,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """places: [tokens, 1] in the segment at which x and out start. With a target, they are its first ones."""
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    channels = head * DIM + dims
+    is_channel = (channels < CHANNELS) & (dims < DIM)
+    x, source, inside = x + channels, source + channels, is_channel & (places < count)
+    mixed = tl.zeros(inside.shape, tl.float32)
+    for tap in tl.static_range(TAPS):
+        weights = tl.load(weight + tap * CHANNELS + channels, is_channel, 0).to(tl.float32)
+        mixed += weights * _inputs(x, source, places + tap - (TAPS - 1), inside, STRIDE, CHANNELS, TAPS)
+    if target is not None:
+        in_tail = is_channel & (places < TAPS - 1)
+        tail = _inputs(x, source, count + places - (TAPS - 1), in_tail, STRIDE, CHANNELS, TAPS)
+        tl.debug_barrier()  # the source is often the target
+        tl.store(target + places * CHANNELS + channels, tail, in_tail)
+    mixed *= tl.sigmoid(mixed)
+    mixed *= tl.where(head < KEYS, tl.rsqrt(tl.sum(mixed * mixed, 1) + 1e-6), 1)[:, None]
+    tl.store(out + places * CHANNELS + channels, mixed, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _convolve_step(
+    x, weight, tails, out, count,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
+):  # fmt: skip
+    """Takes the step for one segment, which is right for all but each segment's first few tokens."""
+    places, head = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], tl.program_id(0)
+    _convolve_head(x, weight, tails, None, out, places, count, head, STRIDE, CHANNELS, TAPS, KEYS, DIM, BLOCK_D)
 
 
 @triton.jit(do_not_specialize=["level"])
-def _convolve(
+def _convolve_starts(
     x, weight, tails, out, segments, bounds, level,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
-    """A piece of work is one segment's channels of one head."""
-    blocks: tl.constexpr = (CHANNELS + DIM - 1) // DIM
-    first_work, end = tl.load(bounds + level) * blocks, tl.load(bounds + level + 1) * blocks
+    """Puts those tokens right, and writes the tails."""
+    heads: tl.constexpr = (CHANNELS + DIM - 1) // DIM
+    first_work, end = tl.load(bounds + level) * heads, tl.load(bounds + level + 1) * heads
     for work in range(first_work + tl.program_id(0), end, tl.num_programs(0)):
-        segment, head = segments + work // blocks * SEGMENT_WIDTH, work % blocks
+        segment = segments + work // heads * SEGMENT_WIDTH
         first, count = tl.load(segment + FIRST_TOKEN), tl.load(segment + NUM_TOKENS)
         source = tails + tl.load(segment + SOURCE) * (TAPS - 1) * CHANNELS
         target = tails + tl.load(segment + TARGET) * (TAPS - 1) * CHANNELS
-        channels = head * DIM + tl.arange(0, BLOCK_D)[None, :]
-        is_channel = (channels < CHANNELS) & (tl.arange(0, BLOCK_D)[None, :] < DIM)
-        own = x + first * STRIDE
-        for block in range(0, count, BLOCK_T):
-            places = block + tl.arange(0, BLOCK_T)[:, None]
-            mixed = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
-            for tap in tl.static_range(TAPS):
-                inputs = _inputs(
-                    own, source, places - (TAPS - 1 - tap), count, channels, is_channel, STRIDE, CHANNELS, TAPS
-                )
-                mixed += inputs.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, is_channel, 0).to(
-                    tl.float32
-                )
-            mixed *= tl.sigmoid(mixed)
-            mixed *= tl.where(head < KEYS, tl.rsqrt(tl.sum(mixed * mixed, 1) + 1e-6), 1)[:, None]
-            tl.store(out + (first + places) * CHANNELS + channels, mixed, is_channel & (places < count))
-        taps = tl.arange(0, BLOCK_TAPS)[:, None]
-        tail = _inputs(own, source, count - (TAPS - 1) + taps, count, channels, is_channel, STRIDE, CHANNELS, TAPS)
-        tl.debug_barrier()  # the source is often the target
-        tl.store(target + taps * CHANNELS + channels, tail, is_channel & (taps < TAPS - 1))
+        _convolve_head(
+            x + first * STRIDE, weight, source, target, out + first * CHANNELS, tl.arange(0, BLOCK_T)[:, None], count,
+            work % heads, STRIDE, CHANNELS, TAPS, KEYS, DIM, BLOCK_D,
+        )  # fmt: skip
 
 
 def convolve(x: Tensor, weight: Tensor, tails: Tensor, out: Tensor, level: Level, heads: DeltaHeads) -> None:
-    _convolve[(PROGRAMS if x.is_cuda else 3,)](
-        x, weight, tails, out, *level, x.stride(0), x.shape[1], heads.taps, 2 * heads.key_count, heads.key_dim,
-        8, triton.next_power_of_2(heads.key_dim), triton.next_power_of_2(heads.taps), num_warps=1,
-    )  # fmt: skip
+    (tokens, channels), dim = x.shape, heads.key_dim
+    sizes = x.stride(0), channels, heads.taps, 2 * heads.key_count, dim, triton.next_power_of_2(dim)
+    if not level.number:
+        _convolve_step[triton.cdiv(channels, dim), triton.cdiv(tokens, 16)](x, weight, tails, out, tokens, *sizes, 16)
+    _convolve_starts[(PROGRAMS if x.is_cuda else 3,)](
+        x, weight, tails, out, *level, *sizes, triton.next_power_of_2(heads.taps - 1), num_warps=1
+    )
 
 
 @triton.jit(do_not_specialize=["level", "limit"])

@@ -31,10 +31,10 @@ def test_greedy_output(tmp_path, name, device):
     check_under_pressure(loop, prompts, [greedy(model, prompt, 30) for prompt in prompts], num_slots=180)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "mistral3", "qwen3_5"])
 def test_logits(tmp_path, name):
     """A tied model's greedy tokens mostly repeat its input, and no soft cap changes their order."""
-    FUSED[name](tmp_path)
+    EVERY[name](tmp_path)
     options = EngineOptions(str(tmp_path), device="cpu", kv_tokens=4000)
     assert (
         check_logits(start_engine(options), options, nested_prompts(np.random.default_rng(0), 96))["engine_worst_error"]
