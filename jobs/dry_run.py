@@ -5,7 +5,7 @@ from datetime import datetime
 import click
 import numpy as np
 
-from batchgen.jobs.job import job_files, output_url
+from batchgen.jobs.job_files import job_files, output_url
 from batchgen.jobs.options import Options
 from batchgen.jobs.plan import Plan, make_plan
 from batchgen.jobs.progress import Console

@@ -2,9 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
 from concurrent.futures import wait
-from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -12,6 +10,7 @@ import pyarrow as pa
 
 from batchgen.jobs.engine_process import EngineProcess
 from batchgen.jobs.feeder import Feeder
+from batchgen.jobs.job_files import identify_files, job_files, output_url
 from batchgen.jobs.plan import Plan
 from batchgen.jobs.progress import Console, Progress
 from batchgen.jobs.signals import Stop, in_background
@@ -21,13 +20,8 @@ from batchgen.pipeline.answers.in_flight import InFlight
 from batchgen.pipeline.answers.tables import ResultTables
 from batchgen.pipeline.census import Census, take_census
 from batchgen.pipeline.errors import BatchgenError
-from batchgen.pipeline.input.files import InputFile, find_inputs, real_name, stem
-from batchgen.pipeline.input.identity import as_of_now, identify
-from batchgen.pipeline.input.unfinished import find_unfinished
 from batchgen.pipeline.job_input import JobInput
-from batchgen.pipeline.locations import locate
 from batchgen.pipeline.output.folder import Output, open_output, recorded_inputs
-from batchgen.pipeline.output.manifest import InputRecord
 from batchgen.pipeline.output.overflow import Overflow
 from batchgen.pipeline.output.schema import has_overflow
 from batchgen.pipeline.output.writer import PartWriter
@@ -44,7 +38,7 @@ def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> 
     options = plan.options
     url = output_url(plan)
     files, left_out = job_files(plan, console)
-    files, records = _identify(files, {} if options.overwrite else recorded_inputs(url))
+    files, records = identify_files(files, {} if options.overwrite else recorded_inputs(url))
     flags = {"overwrite": options.overwrite, "retry_errors": options.retry_errors}
     with open_output(url, plan.manifest(), records, shard=options.shard, **flags, stopping=stop) as output:
         # Only answers bind a job to a precision, so one that the GPU could not load may still be changed.
@@ -61,36 +55,6 @@ def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> 
     if not (summary.stopped or left_out or summary.totals.results or any(job_input.count().values())):
         raise BatchgenError("The input has no rows.")
     return summary
-
-
-def output_url(plan: Plan) -> str:
-    return plan.options.output or f"{stem(plan.options.inputs[0])}.out"
-
-
-def job_files(plan: Plan, console: Console) -> tuple[list[InputFile], int]:
-    """The files to work on, and how many more are left for a later run."""
-    inputs = find_inputs(plan.options.inputs, output_url(plan))
-    if inputs.ignored:
-        more = f" and {len(inputs.ignored) - 3:,} more" if len(inputs.ignored) > 3 else ""
-        console.say(f"Passing over {', '.join(inputs.ignored[:3])}{more}: hidden, or not named as Parquet or JSONL.")
-    unfinished = find_unfinished(inputs.files)
-    for source, reason in unfinished.items():
-        console.warn(f"Leaving {source} for a later run, as it may not be complete: {reason}.")
-    return [file for file in inputs.files if file.source not in unfinished], len(unfinished)
-
-
-def _identify(
-    files: Sequence[InputFile], recorded: dict[str, InputRecord]
-) -> tuple[list[InputFile], list[InputRecord]]:
-    """A file keeps the name it first had, also if it is now reached through a link or through another folder."""
-    present = {file.source for file in files}
-    absent = [record for record in recorded.values() if record.source not in present]
-    if absent and present - recorded.keys():
-        old_names = {r.location if "://" in r.location else real_name(locate(r.location)): r.source for r in absent}
-        files = [replace(file, source=old_names.get(real_name(file.location), file.source)) for file in files]
-    identities = identify(files, {source: record.identity for source, record in recorded.items()})
-    pairs = zip(files, identities, strict=True)
-    return list(files), [InputRecord(f.source, f.location.name, as_of_now(identity, f)) for f, identity in pairs]
 
 
 class _Writing(NamedTuple):

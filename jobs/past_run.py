@@ -21,9 +21,9 @@ from batchgen.pipeline.output.parts import Totals, list_parts, read_footer, read
 from batchgen.pipeline.output.schema import KEY
 from batchgen.pipeline.output.store import open_store
 from batchgen.pipeline.rows.maker import RowMaker
+from batchgen.pipeline.rows.own_settings import SettingsReader
 from batchgen.pipeline.rows.row import Row
 from batchgen.pipeline.rows.selection import select
-from batchgen.pipeline.settings.reader import SettingsReader
 
 Tokens = NDArray[np.int32]
 
@@ -43,7 +43,9 @@ class _Result(NamedTuple):
 
 
 class PastRun:
-    def __init__(self, output: str, model: str | None, moved_inputs: Sequence[str]) -> None:
+    def __init__(
+        self, output: str, model: str | None, moved_inputs: Sequence[str], trust_remote_code: bool = False
+    ) -> None:
         """Refuses a run that cannot be read back, before anything large is loaded."""
         self._store = open_store(output)
         self._manifest = read_existing_manifest(self._store)
@@ -55,7 +57,7 @@ class PastRun:
             raise UsageError(f"{self._store.name} holds no text that a model's own weights generated.")
         if self._totals.results == self._totals.errors:
             raise BatchgenError(f"{self._store.name} has no results to learn from yet.")
-        self.plan = self._plan(model)
+        self.plan = self._plan(model, trust_remote_code)
         self._files = find_run_inputs(list(self._manifest.inputs.values()), moved_inputs, output)
 
     def texts(self, max_tokens: int) -> Iterator[tuple[Tokens, int]]:
@@ -76,14 +78,15 @@ class PastRun:
                 for row in maker.make(selection):
                     yield from (_joined(row, result) for result in results[row.row] if result.sample in row.samples)
 
-    def _plan(self, model: str | None) -> Plan:
+    def _plan(self, model: str | None, trust_remote_code: bool) -> Plan:
         settings = self._manifest.settings
         is_folder = isinstance(settings["model"], dict)
         if is_folder and not model:
             raise UsageError(f"The model of {self._store.name} was a folder. Say where it is with --model.")
         recorded = {name: settings.get(name.replace("_", "-")) for name in PROMPT_OPTIONS}
         given: dict[str, Any] = {name: value for name, value in recorded.items() if value is not None}
-        given["max_context"] = settings.get("max-context (the truncation length)")
+        lengths = (settings.get(f"max-context (the {use} length)") for use in ("truncation", "RoPE"))
+        given |= {"max_context": next(filter(None, lengths), None), "trust_remote_code": trust_remote_code}
         name = model or settings["model"]
         plan = make_plan(Options((), model=name, revision=settings.get("revision"), **given))
         if plan.model.identity["model"] != settings["model"]:

@@ -14,8 +14,17 @@ import click
 @click.option(
     "--input", "inputs", metavar="INPUT", multiple=True, help="Where the input is now, if it has moved since the run."
 )
+@click.option(
+    "--trust-remote-code", is_flag=True, envvar="BATCHGEN_TRUST_REMOTE_CODE", help="Run the model's own code."
+)
 def train_draft(
-    output: str, draft: str, minutes: float, model: str | None, device: str, inputs: tuple[str, ...]
+    output: str,
+    draft: str,
+    minutes: float,
+    model: str | None,
+    device: str,
+    inputs: tuple[str, ...],
+    trust_remote_code: bool,
 ) -> None:
     """Fit a draft head to the results in OUT. It is an EAGLE-3 head, for `run --draft DRAFT`."""
     if not 0 < minutes < float("inf"):
@@ -23,4 +32,4 @@ def train_draft(
     from batchgen.jobs.draft_training import train_on_run
     from batchgen.jobs.past_run import PastRun
 
-    train_on_run(PastRun(output, model, inputs), draft, 60 * minutes, device, click.echo)
+    train_on_run(PastRun(output, model, inputs, trust_remote_code), draft, 60 * minutes, device, click.echo)

@@ -18,11 +18,11 @@ from batchgen.pipeline.input.survey import count_rows, survey_file
 from batchgen.pipeline.model.files import Model
 from batchgen.pipeline.order.prefix_order import Arrival
 from batchgen.pipeline.rows.maker import RowMaker
+from batchgen.pipeline.rows.own_settings import SettingsReader
 from batchgen.pipeline.rows.processes import make_rows
 from batchgen.pipeline.rows.row import RowOptions
 from batchgen.pipeline.rows.selection import Done, Selection, select
 from batchgen.pipeline.settings.batch_lines import may_hold_lines
-from batchgen.pipeline.settings.reader import SettingsReader
 from batchgen.pipeline.settings.values import SETTING_NAMES
 from batchgen.pipeline.shard import WHOLE_JOB, Shard
 
@@ -76,7 +76,7 @@ class JobInput:
     ) -> Generator[Arrival, None, None]:
         """Calls `on_work` when it finds rows to do, before it spends time on them. Chat templates see `now`."""
         selections = self._selections(SettingsReader(model, self._options), on_work, warn)
-        with contextlib.closing(make_rows(RowMaker(model, self._options, now), selections)) as made:
+        with contextlib.closing(make_rows(RowMaker(model, self._options, now), selections, self._rows_left)) as made:
             for selection, rows in made:
                 yield Arrival(rows, self._share(selection), max(0.0, 1 - self._share_read))
 
@@ -105,6 +105,10 @@ class JobInput:
 
     def _share(self, selection: Selection) -> float:
         return max(selection.block.file_bytes / self._bytes, len(selection.settings) / (self._limit or np.inf))
+
+    def _rows_left(self) -> float:
+        """A guess from the bytes."""
+        return self._rows_read.total() * (1 / self._share_read - 1) if self._share_read else 0
 
     def _span(self, file: InputFile) -> range | None:
         """Without shards, reading does not wait for the count."""

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 
 from batchgen.pipeline.channel import Channel
 from batchgen.pipeline.processes import start_process
@@ -15,14 +15,16 @@ from batchgen.pipeline.rows.maker import RowMaker
 from batchgen.pipeline.rows.row import Row
 from batchgen.pipeline.rows.selection import Selection
 
-_ROWS_ALONE = 20_000  # about what this process makes in the time that another takes to start
+_WORTH_STARTING = 50_000  # rows; this process makes about half as many while the others start
 _CORES_EACH = 4
 _MAX_PROCESSES = 8
 
 Made = tuple[Selection, list[Row]]
 
 
-def make_rows(maker: RowMaker, selections: Iterable[Selection]) -> Generator[Made, None, None]:
+def make_rows(
+    maker: RowMaker, selections: Iterable[Selection], rows_left: Callable[[], float]
+) -> Generator[Made, None, None]:
     """In order. What no other process is ready for, or what one fails at, is made in this one."""
     idle: deque[_Process] = deque()  # each joins once it has started
     busy: deque[tuple[_Process, Selection]] = deque()
@@ -37,7 +39,7 @@ def make_rows(maker: RowMaker, selections: Iterable[Selection]) -> Generator[Mad
         return selection, rows
 
     with contextlib.ExitStack() as processes:
-        count = 0
+        wanted = _process_count()
         for selection in selections:
             while busy and not idle:
                 yield oldest()
@@ -47,11 +49,11 @@ def make_rows(maker: RowMaker, selections: Iterable[Selection]) -> Generator[Mad
                     process.channel.send(selection)
             else:
                 yield selection, maker.make(selection)
-            before, count = count, count + len(selection.indices)
-            if before < _ROWS_ALONE <= count and (wanted := _process_count()):
-                recipe = pickle.dumps(maker)
+            if wanted and rows_left() > _WORTH_STARTING:
+                recipe = pickle.dumps(maker)  # with the tokenizer, which it has loaded by now
                 for _ in range(wanted):
                     processes.callback(_Process(recipe, idle).close)
+                wanted = 0
         while busy:
             yield oldest()
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.pipeline.input.block import Block
+from batchgen.pipeline.rows.own_settings import Resolved, SettingsReader
 from batchgen.pipeline.rows.prompt_cells import Prompt
-from batchgen.pipeline.settings.reader import Resolved, SettingsReader
 
 _all_samples = lru_cache(64)(range)  # rows that share one object also share its pickle
 

@@ -34,7 +34,7 @@ def test_other_processes_make_the_same_rows(write_input, chat_model, cached_toke
     monkeypatch.setattr(processes._Process, "__init__", start_and_wait)
     monkeypatch.setattr(RowMaker, "make", lambda self, selection: made_here.append(1) or make(self, selection))
     monkeypatch.setattr(processes, "_process_count", lambda: 2)
-    monkeypatch.setattr(processes, "_ROWS_ALONE", 10)
+    monkeypatch.setattr(processes, "_WORTH_STARTING", 10)
     monkeypatch.setattr(job_input, "_ARRIVAL_ROWS", 10)
     rows = []
     for number, arrival in enumerate(arrivals()):
