@@ -79,8 +79,9 @@ class Collector:
             outputs = (rows.length - rows.prompt_length)[at]
             every = np.maximum(REPORT_EVERY, (1 << np.frexp(outputs)[1]) // 32)
             due = (rows.watched[at] > 0) & (outputs % every < gained)
-            for row in set(at[due].tolist()).difference(endings):
-                self._outbox.add(running.sample_at(row), Finish.RUNNING, running.outputs_of(row))
+            reported = np.setdiff1d(at[due], list(endings))
+            for row, output in zip(reported.tolist(), running.outputs_of(reported), strict=True):
+                self._outbox.add(running.sample_at(row), Finish.RUNNING, output)
         if endings:
             self._end(endings)
 
@@ -108,22 +109,27 @@ class Collector:
 
     def _end(self, endings: Endings) -> None:
         running, rows = self._running, self._running.rows
-        stopped, to_cache = [], []
-        for row, ending in endings.items():
-            sample = running.sample_at(row)
+        at = np.array(list(endings))
+        stopped, to_cache, free = [], [], []
+        ended = zip(endings.items(), rows.serial[at].tolist(), running.outputs_of(at), strict=True)
+        for (row, ending), serial, output in ended:
+            sample = running.samples[serial]
             self.watched.pop((sample.request_id, sample.number), None)
             if ending == Finish.LENGTH:
                 ending = Finish.STOP if sample.stopped else self._out_of_memory(sample) or ending
             if isinstance(ending, str):
                 self._outbox.fail(sample.request_id, sample.number, ending)
             else:
-                self._outbox.add(sample, ending, running.outputs_of(row), running.logprobs_of(row))
-                if self._limits.speculate and not sample.guide:
-                    self._planner.finished.append(running.outputs_of(row, lead=PROMPT_LEAD))
+                self._outbox.add(
+                    sample, ending, output, None if sample.sampling.logprobs is None else running.logprobs_of(row)
+                )
+                if not sample.guide:
+                    free.append(row)
                 if sample.sampling.cache_output:
                     to_cache.append(row)
             stopped.append(ending == Finish.STOP)
-        at = np.array(list(endings))
+        if self._limits.speculate and free:
+            self._planner.finished += running.outputs_of(np.array(free), lead=PROMPT_LEAD)
         can_stop = rows.can_stop[at] > 0
         self._planner.forecast.observe((rows.length - rows.prompt_length)[at][can_stop], np.array(stopped)[can_stop])
         running.end(at, to_cache)

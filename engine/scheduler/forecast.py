@@ -22,7 +22,7 @@ class Forecast:
         self._cut_off = np.zeros(len(self._edges))
         # Steps from now. Use is bounded for each stretch between two of these.
         self._horizons = np.unique(np.append(0, np.geomspace(4, max_context + 4, 40).astype(np.int64)))
-        self.begin_step(Rows.of([]))
+        self.begin_step(Rows.none())
 
     def observe(self, num_outputs: Longs, stopped: NDArray[np.bool_]) -> None:
         """Learn from rows that could stop early, and have ended."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from batchgen.engine.constraints.guide import Guide
 from batchgen.engine.request import Counters, Requests, Sampling
@@ -19,26 +20,26 @@ class Intake:
         self._limits = limits
         self._outbox = outbox
         self._counters = counters
-        self._pending: deque[tuple[Requests, int]] = deque()
+        self._pending: deque[tuple[int, int, Ints, Sampling, Sequence[int]]] = deque()  # as `_samples` takes them
         self._max_held = limits.num_slots - 1  # a repeated last token takes a second slot
 
     def __bool__(self) -> bool:
         return bool(self._pending)
 
     def add(self, requests: Requests) -> None:
-        self._pending.extend((requests, index) for index in range(len(requests)))
+        prompts = (requests.tokens[start:end] for start, end in pairwise(requests.offsets.tolist()))
+        names = requests.ids.tolist(), requests.seeds.tolist()
+        self._pending.extend(zip(*names, prompts, requests.sampling, requests.samples, strict=True))
 
     def take(self) -> Iterator[list[Sample]]:
         """The samples of each of the next requests. The caller queues them before it asks for more."""
         for _ in range(min(REQUESTS_PER_STEP, len(self._pending))):
-            requests, index = self._pending.popleft()
-            prompt = requests.tokens[requests.offsets[index] : requests.offsets[index + 1]]
-            request_id, numbers, sampling = int(requests.ids[index]), requests.samples[index], requests.sampling[index]
+            request_id, seed, prompt, sampling, numbers = self._pending.popleft()
             if error := self._refusal(len(prompt), sampling):
                 for number in numbers:
                     self._outbox.fail(request_id, number, error)
             elif len(numbers):
-                yield self._samples(request_id, int(requests.seeds[index]), prompt, sampling, numbers)
+                yield self._samples(request_id, seed, prompt, sampling, numbers)
 
     def _samples(
         self, request_id: int, seed: int, prompt: Ints, sampling: Sampling, numbers: Sequence[int]
@@ -64,14 +65,12 @@ class Intake:
         limits = self._limits
         if not limits.has_output_head and not sampling.pooling:
             return "the model's weights have no output head, so it can only embed; use a language model"
-        length = prompt_length + max(map(len, sampling.forced), default=1)
+        length = prompt_length + (max(map(len, sampling.forced)) if sampling.forced else 1)
+        if length <= min(limits.max_context + bool(sampling.pooling), self._max_held):
+            return None
         size = f"the prompt has {prompt_length} tokens"
         size += f" and its continuation {length - prompt_length}" if sampling.forced else ""
         if length > limits.max_context + bool(sampling.pooling):
             return f"{size}, too many for the context of {limits.max_context}; shorten it"
-        if length > self._max_held:
-            return (
-                f"{size}, too many for the KV memory of {limits.num_slots} tokens; "
-                "shorten it, raise --kv-tokens or use a larger GPU"
-            )
-        return None
+        advice = "shorten it, raise --kv-tokens or use a larger GPU"
+        return f"{size}, too many for the KV memory of {limits.num_slots} tokens; {advice}"

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from batchgen.engine.request import Counters
+from batchgen.engine.scheduler.admission import Admission
 from batchgen.engine.scheduler.forecast import Forecast
 from batchgen.engine.scheduler.guidance import Guidance
 from batchgen.engine.scheduler.items import Queries, plan_attention
@@ -17,7 +18,7 @@ from batchgen.engine.scheduler.running import Running
 from batchgen.engine.scheduler.slots import NO_SLOTS
 from batchgen.engine.scheduler.snapshots import Snapshots
 from batchgen.engine.speculation.policy import DraftPolicy
-from batchgen.engine.step import FREE, ROW_STATE, Drafting, Ints, Item, Limits, Longs, Plan, Segment, Token
+from batchgen.engine.step import FREE, Drafting, Ints, Item, Limits, Longs, Plan, Segment, Token
 
 NO_SEGMENTS = np.empty((0, len(Segment)), np.int32)
 
@@ -27,6 +28,7 @@ class Planner:
         self._limits = limits
         self._running = running
         self._tree = running.tree
+        self._admission = Admission(running)
         self._queue = queue
         self._guidance = guidance
         self._counters = counters
@@ -116,6 +118,7 @@ class Planner:
         self.forecast.begin_step(rows)
         # A given output is prompt that comes a step later. More than a step's worth would make all such rows crawl.
         owed = int(((rows.max_length - rows.allocated) * rows.given).sum())
+        admission, index = self._admission, len(rows)
         while self._queue and budget >= 0 and draws_left and owed < self._limits.full_sizes[-1]:
             sample = self._queue.peek()
             leaf = sample.leaf
@@ -124,9 +127,9 @@ class Planner:
             slots, age, steps = taken + repeat_last, leaf.end - sample.prompt_length, sample.max_length - leaf.end
             if not (
                 (budget or leaf is fresh)
-                and slots < self._tree.num_available
+                and slots + len(admission) < self._tree.num_available
                 and (not snapshots or snapshots.has_room)
-                and running.has_room(sample)
+                and admission.has_room(sample)
                 and self.forecast.reserve(slots, age, steps, sample.can_stop)
             ):
                 break
@@ -137,10 +140,11 @@ class Planner:
             start, state = (
                 snapshots.find(leaf, sample.num_cached) if snapshots else (sample.num_cached - repeat_last, 0)
             )
-            index, unfed = len(rows) + len(running.new_rows), leaf.end - start
-            own, fed[index] = running.start(sample, unfed, repeat_last).row, min(unfed, budget)
+            unfed = leaf.end - start
+            own, fed[index] = admission.start(sample, unfed, repeat_last), min(unfed, budget)
             if snapshots:
                 snapshots.feed(index, own, leaf, start, fed[index], state)
+            index += 1
             budget, draws_left, fresh = budget - unfed, draws_left - 1, None if snapshots else leaf
         return fed
 
@@ -148,9 +152,7 @@ class Planner:
         self, decoded: Longs, fed: dict[int, int], drafting: Drafting | None, min_chunk: int | None
     ) -> tuple[Plan, Ticket]:
         running = self._running
-        new_rows = np.array([row.row for row in running.new_rows], np.int32)
-        new_states = np.array(running.new_states, ROW_STATE)
-        running.take_in()
+        new_rows, new_states = self._admission.take_in()
         rows = running.rows
         num_draws = np.zeros(len(rows), np.int64)
         num_draws[: len(decoded)] = decoded

@@ -31,7 +31,7 @@ class Queue:
             rank = -steps - (CACHED if len(node.slots) else 0)
             if node.parent and (not node.num_waiting or rank < node.rank):
                 node.rank = rank
-                heapq.heappush(node.parent.queue, (rank, next(self._arrivals), int(node.tokens[0])))
+                heapq.heappush(node.parent.queue, (rank, next(self._arrivals), node.first))
         self._tree.want(leaf, len(samples))
         self._samples.setdefault(leaf, []).extend(reversed(samples))
         self.num_tokens += sum(map(_tokens_to_compute, samples))

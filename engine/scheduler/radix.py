@@ -4,7 +4,6 @@ Waiting prompts are in the tree too, so it knows which cached tokens will be wan
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,11 +17,12 @@ MAX_UNWANTED = 1 << 16  # nodes; with millions, each of Python's full garbage co
 class Node:
     """A run of tokens. Its slots cover the start of the run, and it has any only if its ancestors are whole."""
 
-    __slots__ = ("children", "end", "num_running", "num_waiting", "parent", "queue", "rank", "slots", "tokens")
+    __slots__ = ("children", "end", "first", "num_running", "num_waiting", "parent", "queue", "rank", "slots", "tokens")
 
     def __init__(self, parent: "Node | None", tokens: Ints, slots: Ints = NO_SLOTS) -> None:
         self.parent = parent
         self.tokens = tokens
+        self.first: int = tokens.item(0) if parent else -1
         self.slots = slots
         self.end: int = len(tokens) + (parent.end if parent else 0)
         self.children: dict[int, Node] = {}  # by first token
@@ -31,14 +31,25 @@ class Node:
         self.rank = 0  # among its siblings; the lowest goes first
         self.queue: list[tuple[int, int, int]] = []  # a heap of the children's rank, arrival and first token
         if parent:
-            parent.children[int(tokens[0])] = self
+            parent.children[self.first] = self
 
-    def upward(self) -> Iterator["Node"]:
+    def upward(self) -> list["Node"]:
         """This node and its ancestors, without the root."""
-        node = self
+        path, node = [], self
         while node.parent:
-            yield node
+            path.append(node)
             node = node.parent
+        return path
+
+
+def common_end(a: Node, b: Node) -> int:
+    """How many tokens the texts that end at two nodes share."""
+    while a is not b:
+        if a.end < b.end:
+            a, b = b, a
+        assert a.parent
+        a = a.parent
+    return a.end
 
 
 class RadixTree:
@@ -59,7 +70,7 @@ class RadixTree:
         """Return the node at which `tokens`, continuing from `below`, end, and how many are new to the tree."""
         node = below
         while len(tokens):
-            child = node.children.get(int(tokens[0]))
+            child = node.children.get(tokens.item(0))
             if child is None:
                 return Node(node, tokens.copy()), len(tokens)  # a view would keep the whole batch alive
             common = common_length(child.tokens, tokens)
@@ -86,23 +97,24 @@ class RadixTree:
             taken += len(node.tokens)
         return missing, taken
 
-    def acquire(self, leaf: Node) -> tuple[Ints, list[Node], list[int]]:
+    def acquire(self, leaf: Node, filled: list[tuple[Ints, Ints]]) -> list[Ints]:
         """Turn a waiting sample into a running one, giving a slot to each token that lacks one.
 
-        Returns the prompt's slots, the nodes that got new ones, and how many each of those had before.
+        Returns the prompt's slots, node by node. The new ones, with their tokens, are added to `filled`.
         """
-        path = list(leaf.upward())[::-1]
+        path = leaf.upward()[::-1]
         for node in path:
             if not node.num_running and len(node.slots):
                 del self._wanted[node]
                 self._num_idle_slots -= len(node.slots)
             node.num_running += 1
             node.num_waiting -= 1
-        filled = [node for node in path if len(node.slots) < len(node.tokens)]
-        had = [len(node.slots) for node in filled]
-        for node in filled:
-            node.slots = np.concatenate([node.slots, self.allocate(len(node.tokens) - len(node.slots))])
-        return np.concatenate([node.slots for node in path]), filled, had
+        for node in path:
+            if (had := len(node.slots)) < len(node.tokens):
+                slots = self.allocate(len(node.tokens) - had)
+                filled.append((slots, node.tokens[had:]))
+                node.slots = np.concatenate([node.slots, slots]) if had else slots
+        return [node.slots for node in path]
 
     def release(self, leaf: Node, num_computed: int) -> None:
         """A sample stops running. Slots that it was given and never filled are freed."""
@@ -156,7 +168,7 @@ class RadixTree:
         self.pool.give(node.slots[num_slots:])
         node.slots = node.slots[:num_slots]
         if not num_slots and not node.num_waiting and node.parent:
-            del node.parent.children[int(node.tokens[0])]
+            del node.parent.children[node.first]
 
     def _mark_idle(self, node: Node) -> None:
         self._unwanted.pop(node, None)
@@ -169,8 +181,9 @@ class RadixTree:
         upper = Node(node.parent, node.tokens[:at], node.slots[:at])
         upper.num_running, upper.num_waiting = node.num_running, node.num_waiting
         node.parent, node.tokens, node.slots = upper, node.tokens[at:], node.slots[at:]
-        upper.children[int(node.tokens[0])] = node
-        upper.rank, upper.queue = node.rank, [(node.rank, 0, int(node.tokens[0]))]
+        node.first = node.tokens.item(0)
+        upper.children[node.first] = node
+        upper.rank, upper.queue = node.rank, [(node.rank, 0, node.first)]
         if not len(node.slots):
             self._unwanted.pop(node, None)
             self._wanted.pop(node, None)

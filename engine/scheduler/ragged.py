@@ -19,11 +19,8 @@ def expand(counts: Longs) -> tuple[Longs, Longs]:
 
 def common_length(a: Ints, b: Ints) -> int:
     size = min(len(a), len(b))
-    if not size:
-        return 0
-    differs = a[:size] != b[:size]
-    first = int(differs.argmax())
-    return first if differs[first] else size
+    a, b = a[:size], b[:size]
+    return size if a.tobytes() == b.tobytes() else int((a != b).argmax())  # bytes compare several times as fast
 
 
 def pack(*columns: Longs | NDArray[np.bool_] | int) -> Ints:

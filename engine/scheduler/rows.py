@@ -73,32 +73,6 @@ class Ticket(NamedTuple):
     match: Longs  # as known when the step was planned, or -1 if lookup has no guess for the row
 
 
-class Row(NamedTuple):
-    """One entry of each column of `Rows`."""
-
-    serial: int
-    row: int
-    table: int
-    header: int
-    capacity: int
-    allocated: int
-    in_tree: int
-    shared: int
-    prompt_length: int
-    max_length: int
-    length: int
-    unfed: int
-    can_stop: int
-    watched: int
-    guided: int
-    given: int
-    edits: int
-    logprobs: int
-    pooling: int
-    pending: int = 0
-    match: int = 0
-
-
 @dataclass(slots=True)
 class Rows:
     """The running samples in order of admission, which keeps those under one node together."""
@@ -126,9 +100,8 @@ class Rows:
     match: Longs  # the kind of lookup's latest match
 
     @classmethod
-    def of(cls, rows: list[Row]) -> "Rows":
-        columns = np.array(rows, np.int64).reshape(-1, len(Row._fields)).T.copy()
-        return cls(**dict(zip(Row._fields, columns, strict=True)))
+    def none(cls) -> "Rows":
+        return cls(*np.empty((len(fields(cls)), 0), np.int64))
 
     def __len__(self) -> int:
         return len(self.serial)
@@ -141,9 +114,8 @@ class Rows:
             selected.shared[0] = 0
         return selected
 
-    def extend(self, rows: list[Row]) -> None:
-        new = Rows.of(rows)
-        for name in Row._fields:
+    def extend(self, new: "Rows") -> None:
+        for name in (column.name for column in fields(self)):
             setattr(self, name, np.concatenate([getattr(self, name), getattr(new, name)]))
 
     def find(self, serials: Longs) -> tuple[Longs, Longs]:

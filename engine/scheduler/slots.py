@@ -57,13 +57,10 @@ class Table(Mirror):
     def room(self) -> int:
         return len(self.values) - self._top
 
-    def append(self, entries: Ints, capacity: int) -> int:
-        """Start a run that may grow to `capacity` entries, and return where it starts."""
-        start, end = self._top, self._top + len(entries)
+    def reserve(self, capacity: int) -> int:
+        """Where a new run of at most `capacity` entries starts."""
         self._top += capacity
-        self.values[start:end] = entries
-        self._unsent.append((np.arange(start, end, dtype=np.int32), entries))
-        return start
+        return self._top - capacity
 
     def compact(self, starts: Longs, lengths: Longs, capacities: Longs) -> Longs:
         """Keep only these runs, and return their new starts."""

@@ -40,7 +40,7 @@ class Snapshots:
 
     def feed(self, index: int, own: int, leaf: Node, start: int, count: int, source: int) -> None:
         """The row at `index`, whose state is `own`, takes `count` tokens from the position `start` and a state."""
-        path, done = list(leaf.upward())[::-1], 0
+        path, done = leaf.upward()[::-1], 0
         level = self._levels.get(source, 0)
         last = max((node.end - 1 for node in path if node in self._states and node.end - 1 <= start), default=0)
         for node, below in zip(path, [*path[1:], None], strict=True):

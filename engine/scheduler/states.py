@@ -1,35 +1,48 @@
-"""A sample's settings in the form that the device takes."""
+"""Samples' settings in the form that the rows and the device take."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from batchgen.engine.scheduler.rows import Sample
+from batchgen.engine.scheduler.rows import POOLINGS, Sample
 from batchgen.engine.scheduler.slots import NO_SLOTS
-from batchgen.engine.step import Ints
+from batchgen.engine.step import ROW_STATE, Ints, Longs
 
 SAMPLE_STRIDE = 0x9E3779B97F4A7C15  # mixes a sample's number into its seed; the sampler's hash does the scrambling
 BANNED = -1e30  # finite, so that a row may still end when its grammar allows nothing else
 
 
-def device_state(sample: Sample) -> tuple[float, ...]:
-    """As ROW_STATE."""
+def describe(samples: list[Sample], lengths: Longs) -> tuple[dict[str, Longs], NDArray[np.void]]:
+    """The columns of `Rows` that follow from the samples' settings, and the rows' states on the device."""
+    # As a rule many samples hold the same Sampling, and hashing one would cost more than reading it.
+    _, firsts, which = np.unique([id(sample.sampling) for sample in samples], return_index=True, return_inverse=True)
+    distinct = [samples[first] for first in firsts.tolist()]
+    can_stop, watched, edits, logprobs, pooling, min_tokens = np.array(list(map(_traits, distinct)), np.int64)[which].T
+    prompt_lengths, max_lengths = np.array([(sample.prompt_length, sample.max_length) for sample in samples]).T
+    guided, given = np.array([(s.guided, s.is_given) if s.guide else (0, 0) for s in samples], np.int64).T
+    seeds = np.array([(sample.seed + sample.number * SAMPLE_STRIDE) % 2**64 for sample in samples], np.uint64)
+
+    states = np.array(list(map(_state, distinct)), ROW_STATE)[which]
+    states["last"], states["prompt_length"] = lengths - 1, prompt_lengths
+    states["seed_high"], states["seed_low"] = np.divmod(seeds, 2**32)
+    states["min_length"] = np.minimum(prompt_lengths + min_tokens, max_lengths)
+    columns = {"can_stop": can_stop, "watched": watched, "edits": edits, "logprobs": logprobs, "pooling": pooling}
+    return columns | {"prompt_length": prompt_lengths, "guided": guided, "given": given}, states
+
+
+def _traits(sample: Sample) -> tuple[int, ...]:
     sampling = sample.sampling
-    seed_high, seed_low = divmod((sample.seed + sample.number * SAMPLE_STRIDE) % 2**64, 2**32)
-    return (
-        sample.leaf.end - 1,
-        seed_low,
-        seed_high,
-        min(sampling.top_k, 2**31 - 1),
-        sampling.temperature,
-        sampling.top_p,
-        sampling.min_p,
-        sampling.repetition_penalty,
-        sampling.frequency_penalty,
-        sampling.presence_penalty,
-        sample.prompt_length,
-        min(sample.prompt_length + sampling.min_tokens, sample.max_length),
-        len(sampling.logit_bias),
-        sample.num_edits,
-    )
+    edits = bool(sample.num_edits) or sampling.has_penalties
+    logprobs = 0 if sampling.logprobs is None else sampling.logprobs + 1
+    pooling, min_tokens = POOLINGS.index(sampling.pooling), min(sampling.min_tokens, 2**31)
+    return sample.can_stop, sampling.watched, edits, logprobs, pooling, min_tokens
+
+
+def _state(sample: Sample) -> tuple[float, ...]:
+    """As ROW_STATE, with zeros for what is the row's own."""
+    sampling = sample.sampling
+    filters = min(sampling.top_k, 2**31 - 1), sampling.temperature, sampling.top_p, sampling.min_p
+    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    return 0, 0, 0, *filters, *penalties, 0, 0, len(sampling.logit_bias), sample.num_edits
 
 
 def logit_edits(sample: Sample) -> Ints:

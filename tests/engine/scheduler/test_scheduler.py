@@ -9,7 +9,7 @@ import pytest
 from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.loop import Loop
 from batchgen.engine.request import Finish, Sampling
-from batchgen.engine.scheduler import items, radix, running, snapshots
+from batchgen.engine.scheduler import admission, items, radix, running, snapshots
 from batchgen.engine.scheduler.states import SAMPLE_STRIDE
 from batchgen.engine.step import Costs, Limits
 from tests.engine.drive import generate, make_requests, unpack
@@ -90,7 +90,7 @@ def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monk
     rng = random.Random(seed)
     size, num_slots = rng.choice([3, 8, 40]), rng.choice([72, 100, 400])
     monkeypatch.setattr(radix, "MAX_UNWANTED", rng.choice([3, 1000]))
-    monkeypatch.setattr(running, "NEW_ENTRIES", rng.choice([30, 1000]))
+    monkeypatch.setattr(admission, "NEW_ENTRIES", rng.choice([30, 1000]))
     limits = replace(
         ROOMY,
         num_slots=num_slots,
