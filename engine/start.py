@@ -10,7 +10,7 @@ from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.kernels.arguments import FP8
 from batchgen.engine.loop import Loop
 from batchgen.engine.model.decoder import Decoder
-from batchgen.engine.model.families import Config, beyond_fused, text_config
+from batchgen.engine.model.families import Config, beyond_fused, layer_types, text_config
 from batchgen.engine.model.files import fetch_weights, read_config, read_tokenizer
 from batchgen.engine.model.fp8 import check_device
 from batchgen.engine.model.group import ALONE, Group
@@ -29,15 +29,19 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 def start_engine(options: EngineOptions, group: Group = ALONE) -> Loop:
     config = read_config(options)
-    if options.draft and options.speculate and group.size > 1:
-        raise EngineError("--draft cannot be used with --tensor-parallel; leave one out")
-    draft = read_head_config(options.draft, options.model, config) if options.draft and options.speculate else None
+    draft = None
+    if options.draft and options.speculate:
+        if group.size > 1:
+            raise EngineError("--draft cannot be used with --tensor-parallel; leave one out")
+        if not beyond_fused(config) and "linear_attention" in layer_types(text_config(config)):
+            raise EngineError("--draft cannot be used with a hybrid model, whose state cannot take back a draft")
+        draft = read_head_config(options.draft, options.model, config)
     device = choose_device(options.device, group.rank)
     dtype = _choose_dtype(options.dtype, device, config)
     with device_errors():
         model = _load_model(options, config, device, dtype, group)
         group.join(device)
-        runner = start_runner(model, load_head(draft, model) if draft and not model.recurrence else None, options)
+        runner = start_runner(model, load_head(draft, model) if draft else None, options)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     limits = runner.limits
     info = EngineInfo(name, str(dtype).removeprefix("torch."), limits.max_context, limits.num_slots)
@@ -71,12 +75,18 @@ def choose_device(name: str, rank: int = 0) -> torch.device:
 
 
 def _choose_dtype(name: str, device: torch.device, config: Config) -> torch.dtype:
+    text = text_config(config)
+    overflows = text.get("model_type") == "gemma3_text"  # its stream passes float16's 65,504
+    if name == "float16" and overflows:
+        raise EngineError("Gemma 3 overflows in float16; use --dtype bfloat16 or float32")
     if name != "auto":
         return DTYPES[name]
     if device.type == "cpu":
         return torch.float32
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    saved_as = config.get("dtype") or config.get("torch_dtype") or text_config(config).get("dtype")
+    if overflows:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    saved_as = config.get("dtype") or config.get("torch_dtype") or text.get("dtype")
     return torch.bfloat16 if has_bfloat16 and saved_as != "float16" else torch.float16
 
 

@@ -1,44 +1,31 @@
-"""A checkpoint's tensors under one set of names, whichever family saved them. They stay mapped, not read."""
+"""A checkpoint's tensors under one set of names, whichever family saved them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
 from batchgen.engine.kernels.arguments import Matrix
-from batchgen.engine.model.fp8 import with_scales
 from batchgen.engine.model.shape import Shape
+from batchgen.engine.model.stored import DERIVED, are_equal, map_tensors
 from batchgen.engine.request import EngineError
 
-HEAD = "lm_head.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 WRAPPERS = ("model", "language_model")
 NOT_TEXT = ("visual", "vision_tower", "multi_modal_projector", "mtp")
-# RoPE follows from the config. Activations are scaled for each token, and KV memory not at all.
-DERIVED = ("inv_freq", "input_scale", "k_scale", "v_scale", "kv_scale", "q_scale")
 MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 def read_checkpoint(files: list[Path], shape: Shape) -> dict[str, Matrix]:
-    """Each projection, and each expert, comes as a tensor of its own. An FP8 tensor comes with its scales."""
-    stored: dict[str, Tensor] = {}
-    for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                stored |= {name: file.get_tensor(key) for key in file.keys() if (name := _our_name(key))}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise EngineError(f"cannot read the weights in {path}: {error}") from error
-    joined: dict[str, Matrix] = {}
-    for name, tensor in list(stored.items()):
-        if tensor.itemsize == 1:
-            scales = stored.pop(f"{name}_scale_inv", stored.pop(f"{name}_scale", None))
-            joined[name] = with_scales(name, stored.pop(name), scales)
+    """Each projection, and each expert, comes as a tensor of its own. A tied head is the embedding itself."""
     tensors: dict[str, Matrix] = {}
-    for name, matrix in (joined | stored).items():
+    for key, matrix in map_tensors(files).items():
         try:
-            tensors |= dict(_pieces(name, matrix, shape))
+            tensors |= dict(_pieces(name, matrix, shape)) if (name := _our_name(key)) else {}
         except (RuntimeError, IndexError):
-            raise EngineError(f"the tensor {name} is {list(matrix.shape)}, which config.json does not imply") from None
+            raise EngineError(f"the tensor {key} is {list(matrix.shape)}, which config.json does not imply") from None
+    pair = [tensors[name] for name in (EMBEDDING, HEAD) if name in tensors]
+    if shape.tied and pair and are_equal(pair[0], pair[-1]):
+        tensors[EMBEDDING] = tensors[HEAD] = pair[0]
     return tensors
 
 
@@ -46,7 +33,7 @@ def _our_name(stored: str) -> str | None:
     parts = stored.split(".")
     while len(parts) > 1 and parts[0] in WRAPPERS:
         del parts[0]
-    if parts[0] in NOT_TEXT or parts[-1] in DERIVED:
+    if parts[0] in NOT_TEXT or re.search(DERIVED, stored):
         return None
     return ".".join(MIXTRAL_NAMES.get(part, part) for part in parts)
 

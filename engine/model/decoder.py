@@ -12,10 +12,11 @@ from batchgen.engine.attention.attention import Attention
 from batchgen.engine.attention.recurrence import Recurrence
 from batchgen.engine.kernels.arguments import Batch, Matrix, Quantized, Update
 from batchgen.engine.model.checkpoint import read_checkpoint
-from batchgen.engine.model.families import Config, architecture_of, text_config
+from batchgen.engine.model.families import Config, architecture_of, quantization_of, text_config
 from batchgen.engine.model.files import fetch_weights
 from batchgen.engine.model.group import ALONE, Group
 from batchgen.engine.model.layer import Layer
+from batchgen.engine.model.room import check_room
 from batchgen.engine.model.rope import rope_table
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.model.weights import Weights
@@ -29,6 +30,8 @@ class Decoder:
         self.kernels, self.group = kernels, group
         self._whole, text = Shape.of(config), text_config(config)
         self._only_embeds = architecture_of(config).endswith("Model")
+        in_fp8 = bool(options.quantize or quantization_of(config))
+        check_room(Weights(self._whole, like.to("meta"), group).count_most(), like.device, like.dtype, in_fp8)
         checkpoint = None if options.random_weights else read_checkpoint(fetch_weights(options), self._whole)
         self.weights = Weights(self._whole, like, group, bool(options.quantize), checkpoint)
         self.weights.randomize() if checkpoint is None else self.weights.load(checkpoint, self._only_embeds)
@@ -36,6 +39,7 @@ class Decoder:
         self.embedding, self.output = self.weights.embedding, self.weights.head
         self.shape = shape = self.weights.shape  # of this rank's slice
         self.hidden, self.vocab = shape.hidden, shape.vocab
+        self._embedding_scale = torch.tensor(shape.hidden**0.5).to(like.dtype).item()  # rounded as in training
         self.max_context: int = options.max_context or text["max_position_embeddings"]
         self.heads = shape.attention_heads(self.max_context)
         delta_layers = shape.layer_types.count("linear_attention")
@@ -91,7 +95,7 @@ class Decoder:
             stream[:] = torch.where((ids // held == self.group.rank)[:, None], self.embedding[ids % held], 0)
             self.group.sum(stream)
         if self.shape.scaled_embedding:
-            stream *= self.hidden**0.5
+            stream *= self._embedding_scale
 
     def _attend(self, nth: int, layer: Layer, qkv: Tensor, rope: Tensor, batch: Batch, attention: Attention) -> Tensor:
         shape = self.shape

@@ -70,6 +70,7 @@ def check_supported(config: Config) -> None:
         groups = (quantization.get("config_groups") or {}).values()
         schemes = [group.get(side) or {} for group in groups for side in ("weights", "input_activations")]
         blocks = [scheme.get("block_structure") for scheme in schemes]
+        blocks += [[1, size] for weights in schemes[::2] if (size := weights.get("group_size") or 0) > 0]
         kinds = [f"{scheme.get('type')}{scheme.get('num_bits')}" if scheme else "unquantised" for scheme in schemes]
         is_fp8 = set(kinds) == {"float8"} and not quantization.get("transform_config")
         name += f" ({kinds[0]} weights, {kinds[1]} activations)" if kinds else ""
@@ -104,7 +105,7 @@ def layer_types(text: Config) -> list[str]:
     traits, count = traits_of(text), text["num_hidden_layers"]
     if "delta" in traits:
         other, period = "linear_attention", text["full_attention_interval"]
-    elif "sliding_window_pattern" in text:
+    elif "sliding_window_pattern" in FAMILIES[text["model_type"]][2]:
         other, period = "sliding_attention", text["sliding_window_pattern"]
     else:
         return ["sliding_attention" if "windows" in traits and text.get("sliding_window") else "full_attention"] * count
@@ -141,6 +142,7 @@ def beyond_fused(config: Config) -> str | None:
         part = rope["partial_rotary_factor"]
         features += [
             ("RoPE scaling", rope["rope_type"], ROPE_TYPES),
+            ("LongRoPE", "long_factor" in rope, (False,)),  # Phi-3 has called it yarn too
             ("RoPE mscale_all_dim", rope.get("mscale_all_dim"), (None, 0)),
             ("partial_rotary_factor", part, (part if "partial_rope" in traits else 1,)),
         ]
@@ -150,7 +152,7 @@ def beyond_fused(config: Config) -> str | None:
 def rope_settings(text: Config, layer_type: str = "full_attention") -> dict[str, Any]:
     """In the current layout, whichever the config has."""
     rope, theta = text.get("rope_scaling") or text.get("rope_parameters") or {}, text.get("rope_theta", 1e4)
-    if "rope_local_base_freq" in text:  # each type of layer has its own
+    if text.get("model_type") == "gemma3_text":  # each type of layer has its own
         rope = (text.get("rope_parameters") or {}).get(layer_type) or {}
         if layer_type == "full_attention":
             rope = rope | (text.get("rope_scaling") or {})
@@ -160,6 +162,7 @@ def rope_settings(text: Config, layer_type: str = "full_attention") -> dict[str,
         "rope_type": rope.get("type", "default"),
         "rope_theta": theta,
         "original_max_position_embeddings": text.get("max_position_embeddings"),
-        "partial_rotary_factor": text.get("partial_rotary_factor", 1),
+        "partial_rotary_factor": text.get("partial_rotary_factor") or 1,
         **rope,
+        **{key: text[key] for key in ["original_max_position_embeddings"] if text.get(key)},
     }

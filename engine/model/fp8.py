@@ -43,11 +43,19 @@ def cut(matrix: Quantized, rows: slice, columns: slice) -> Quantized:
     return Quantized(matrix.values[rows, columns], matrix.scales[rows, blocks])
 
 
+def moved(x: Matrix, device: torch.device) -> Matrix:
+    return x.to(device) if isinstance(x, Tensor) else Quantized(x.values.to(device), x.scales.to(device))
+
+
+def plain(x: Matrix, device: torch.device) -> Tensor:
+    x = moved(x, device)
+    return x if isinstance(x, Tensor) else twins.dequantize(x)
+
+
 def copy(target: Matrix, source: Matrix) -> None:
-    """Quantises on the way if only the target is in FP8."""
+    """Converts on the way if only one of them is in FP8."""
     if isinstance(target, Tensor):
-        assert isinstance(source, Tensor)
-        target.copy_(source)
+        target.copy_(source if isinstance(source, Tensor) else plain(source, target.device))
         return
     if isinstance(source, Tensor):
         source = twins.quantize(source.to(target.values.device))

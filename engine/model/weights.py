@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,13 +10,12 @@ from torch import Tensor
 
 from batchgen.engine.kernels.arguments import Matrix, Quantized
 from batchgen.engine.model import fp8
-from batchgen.engine.model.checkpoint import HEAD
+from batchgen.engine.model.checkpoint import EMBEDDING, HEAD
 from batchgen.engine.model.group import ALONE, Group
 from batchgen.engine.model.layer import empty_layer, layer_tensors
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import FP8_BLOCK, EngineError
 
-EMBEDDING = "embed_tokens.weight"
 READERS = 8  # one thread waits on each page of a mapped file in turn
 
 
@@ -38,6 +38,8 @@ class Weights:
             is_fp8 = quantize or isinstance(stored, Quantized)
             return fp8.empty_fp8(size, in_blocks, like.device) if is_fp8 else like.new_empty(size)
 
+        if checkpoint and checkpoint.get(HEAD) is not checkpoint.get(EMBEDDING):
+            shape = replace(shape, tied=False)
         self._whole, self._group, self._quantize, self.shape = shape, group, quantize, shape.split(group.size)
         vocab = shape.vocab if shape.vocab % group.size else shape.vocab // group.size
         self.embedding = like.new_empty(vocab, shape.hidden)
@@ -48,6 +50,11 @@ class Weights:
         self.norm = torch.empty_like(self.layers[0].mlp_norm)
         self.head = self.embedding if shape.tied else torch.empty_like(self.embedding)
         self.has_head = True
+
+    def count_most(self) -> int:
+        """The weights of the large matrices."""
+        matrices = [x for layer in self.layers for x in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+        return sum(x.shape.numel() for x in (*matrices, *{self.embedding, self.head}))
 
     def randomize(self) -> None:
         generator = torch.Generator(self.norm.device).manual_seed(0)
@@ -64,6 +71,8 @@ class Weights:
                 self._check(name, source, targets[name], whole[name])
             elif name != HEAD:
                 raise EngineError(f"the checkpoint holds the tensor {name}, which its config.json has no use for")
+            elif source is not checkpoint.get(EMBEDDING):
+                raise EngineError(f"the tensor {HEAD} differs from the embedding, to which the loaded model ties it")
         missing = targets.keys() - checkpoint.keys()
         if missing - ({HEAD} if only_embeds else set()):
             raise EngineError(f"the model's safetensors files lack {len(missing)} tensors, such as {min(missing)}")
@@ -85,11 +94,12 @@ class Weights:
     def _check(self, name: str, source: Matrix, target: Matrix, whole: Matrix) -> None:
         if source.shape != whole.shape:
             raise EngineError(f"the tensor {name} is {list(source.shape)}, but config.json implies {list(whole.shape)}")
+        if isinstance(target, Tensor):
+            return
         if isinstance(source, Tensor):
-            fits = isinstance(target, Tensor) or self._quantize
+            fits = self._quantize
         else:
-            in_blocks = source.in_blocks and target.shape[1] > FP8_BLOCK
-            fits = isinstance(target, Quantized) and target.in_blocks == in_blocks
+            fits = target.in_blocks == (source.in_blocks and target.shape[1] > FP8_BLOCK)
         if not fits:
             raise EngineError(f"the tensor {name} is not quantised as the matrix that it belongs to is")
 

@@ -16,8 +16,9 @@ from batchgen.engine.model.hosted.model import Hosted
 from batchgen.engine.model.hosted.probe import probe
 from batchgen.engine.model.hosted.quantized import give_weights, set_aside_linears
 from batchgen.engine.model.hosted.rope import fix_rope
-from batchgen.engine.model.hosted.weights import stored_layouts
+from batchgen.engine.model.hosted.weights import stored_layouts, untie_if_stored_apart
 from batchgen.engine.model.model import Model
+from batchgen.engine.model.room import check_room
 from batchgen.engine.request import EngineError, EngineOptions
 
 
@@ -30,11 +31,14 @@ def load_hosted(options: EngineOptions, device: torch.device, dtype: torch.dtype
         check_config(config)
         context = choose_context(config.get_text_config(), options.max_context)
         halves = Halves(build_skeleton(config, dtype))
+        check_room(sum(weight.numel() for weight in halves.decoder.parameters()), device, dtype, in_fp8)
         linears = set_aside_linears(halves) if in_fp8 else {}
         allocate(halves.model, device)
         fix_rope(halves.decoder, context)
-        model = Hosted(halves, probe(halves, context), context, kernels)
+        heads = probe(halves, context)
     files = [] if options.random_weights else fetch_weights(options)
+    untie_if_stored_apart(halves.model, files)
+    model = Hosted(halves, heads, context, kernels)
     if linears:
         give_weights(linears, stored_layouts(halves.model, files), bool(options.quantize) or not files, kernels)
     if files:

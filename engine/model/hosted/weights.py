@@ -11,22 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from batchgen.engine.kernels.arguments import FP8, Matrix, Quantized
-from batchgen.engine.kernels.twins import dequantize
+from batchgen.engine.kernels.arguments import Matrix, Quantized
 from batchgen.engine.model import fp8
 from batchgen.engine.model.hosted.build import bodies
+from batchgen.engine.model.stored import DERIVED, are_equal, map_tensors
 from batchgen.engine.request import EngineError
 
 META = torch.device("meta")
 UNUSED = (
     r"(^|\.)mtp[._]",  # prediction heads
-    r"(rotary_emb\.inv_freq|\.position_ids|\.attn\.(masked_)?bias)$",  # computed, though older checkpoints hold them
-    r"\.(input|activation|q|k|v|kv)_scale$",  # activations are scaled for each token, and KV memory not at all
+    r"(\.position_ids|\.attn\.(masked_)?bias)$",  # computed, though older checkpoints hold them
+    DERIVED,
 )
 
 
@@ -34,14 +33,23 @@ def load_weights(model: Any, files: list[Path]) -> bool:
     """Returns whether they include the output head. Those that do not fit raise EngineError and change nothing."""
     targets = _targets(model)
     has_head = _check(model, targets, stored_layouts(model, files))
-    for name, source in _converted(model, _map(files), model.get_input_embeddings().weight.device):
-        fp8.copy(targets[name], source if isinstance(targets[name], Quantized) else _plain(source))
+    if _is_wrongly_tied(model, files):
+        raise EngineError("the output head differs from the embedding, to which the loaded model ties it")
+    for name, source in _converted(model, map_tensors(files), model.get_input_embeddings().weight.device):
+        fp8.copy(targets[name], source)
     return has_head
+
+
+def untie_if_stored_apart(model: Any, files: list[Path]) -> None:
+    """Mistral Small 3.1, for one, has a head of its own, and a config that ties it by default."""
+    if _is_wrongly_tied(model, files):
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
 
 
 def stored_layouts(model: Any, files: list[Path]) -> dict[str, Matrix]:
     """Without their values, under their names in the model."""
-    return dict(_converted(model, _map(files), META))
+    return dict(_converted(model, map_tensors(files), META))
 
 
 def _targets(model: Any) -> dict[str, Matrix]:
@@ -49,28 +57,14 @@ def _targets(model: Any) -> dict[str, Matrix]:
     return {name: x for name, x in weights if isinstance(x, Quantized)} | dict(model.state_dict(keep_vars=True))
 
 
-def _map(files: list[Path]) -> dict[str, Any]:
-    """Nothing is read yet. An FP8 tensor comes with its scales."""
-    stored: dict[str, Any] = {}
-    for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                stored |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise EngineError(f"cannot read the weights in {path}: {error}") from error
-    for key in [key for key, tensor in stored.items() if tensor.dtype == FP8]:
-        scales = stored.pop(f"{key}_scale_inv", stored.pop(f"{key}_scale", None))
-        stored[key] = fp8.with_scales(key, stored[key], scales)
-    return stored
-
-
-def _moved(x: Matrix, device: torch.device) -> Matrix:
-    return x.to(device) if isinstance(x, Tensor) else Quantized(x.values.to(device), x.scales.to(device))
-
-
-def _plain(x: Matrix, device: torch.device | None = None) -> Tensor:
-    x = _moved(x, device) if device else x
-    return x if isinstance(x, Tensor) else dequantize(x)
+def _is_wrongly_tied(model: Any, files: list[Path]) -> bool:
+    embedding = model.get_input_embeddings().weight
+    if model.get_output_embeddings().weight is not embedding:
+        return False
+    names = {name for name, target in _targets(model).items() if target is embedding}
+    alike = {key: x for key, x in map_tensors(files).items() if x.shape == embedding.shape}  # nothing to merge
+    found = [x for name, x in _converted(model, alike, torch.device("cpu")) if name in names]
+    return not all(are_equal(found[0], other) for other in found[1:])
 
 
 def _converted(model: Any, stored: dict[str, Matrix], device: torch.device) -> Iterator[tuple[str, Matrix]]:
@@ -90,11 +84,11 @@ def _converted(model: Any, stored: dict[str, Matrix], device: torch.device) -> I
         elif _is_left_out(targets[name]):
             continue
         elif pattern is None:
-            yield name, _moved(stored[key], device)
+            yield name, fp8.moved(stored[key], device)
         else:
             if name not in merged:
                 merged[name] = deepcopy(by_pattern[pattern])
-            merged[name].add_tensor(name, key, pattern, partial(_plain, stored[key], device))
+            merged[name].add_tensor(name, key, pattern, partial(fp8.plain, stored[key], device))
     for first in list(merged):
         try:
             results = merged.pop(first).convert(first, model=model, config=model.config)

@@ -1,0 +1,137 @@
+"""Checkpoints and configs with the quirks of published ones, against what transformers loads from the same folder."""
+
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from batchgen.engine.kernels import twins
+from batchgen.engine.model.families import check_supported
+from batchgen.engine.model.hosted.build import auto_class
+from batchgen.engine.request import EngineError, EngineOptions, Sampling
+from batchgen.engine.start import load_weights, start_engine
+from tests.engine.drive import results_of
+from tests.engine.fused_families import FUSED, LLAMA3
+from tests.engine.hosted_families import FAMILIES, LONGROPE, WINDOW, save_text
+from tests.engine.tiny import start
+
+PROMPT, OUTPUT = list(range(3, 50)), (7, 8, 9)
+EVERY = FAMILIES | FUSED
+
+
+def edit_config(folder, dropped=(), **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in dropped} | changes))
+
+
+def edit_weights(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def assert_as_transformers(loop, folder):
+    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, attn_implementation="eager")
+    expected = model(torch.tensor([[*PROMPT, *OUTPUT]])).logits[0, -4:-1].log_softmax(1)[range(3), OUTPUT]
+    result = results_of(loop, [PROMPT], Sampling(3, forced=(OUTPUT,), logprobs=0))[0, 0]
+    assert result.logprobs.chosen == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral3"])
+def test_a_head_of_its_own_counts_though_the_config_ties_it(tmp_path, name):
+    EVERY[name](tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_as_transformers(start(tmp_path, kv_tokens=99), tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_a_tied_matrix_may_be_stored_under_either_name_or_both(tmp_path, family):
+    save_text(family, tmp_path, tie_word_embeddings=True)
+    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+    for edit in (lambda x: x.update({head: x[embedding].clone()}), lambda x: x.pop(embedding)):
+        edit_weights(tmp_path, edit)
+        loop = start(tmp_path, kv_tokens=99)
+        assert loop.device.model.output is loop.device.model.embedding
+        assert_as_transformers(loop, tmp_path)
+    save_text(family, tmp_path / "apart", tie_word_embeddings=False)
+    with pytest.raises(EngineError, match="differs from the embedding"):
+        load_weights(loop, str(tmp_path / "apart"))
+    assert_as_transformers(loop, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", {"rope_scaling": {"type": "yarn"} | {x: LONGROPE[x] for x in ("short_factor", "long_factor")}}),
+        ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 256}}),
+        ("llama", {"sliding_window": 9, "sliding_window_pattern": 2, "rope_local_base_freq": 10}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 1e6, "sliding_window": 9}),
+        ("mistral", WINDOW | {"head_dim": 16}),  # as Ministral 8B is published
+    ],
+)
+def test_a_config_in_an_older_style(tmp_path, family, changes):
+    save_text(family, tmp_path)
+    edit_config(tmp_path, ["rope_parameters"], original_max_position_embeddings=64, **changes)
+    assert_as_transformers(start(tmp_path, kv_tokens=99), tmp_path)
+
+
+def test_small_matrices_and_the_head_may_be_in_fp8(tmp_path):
+    """llm-compressor quantises every linear layer that its recipe does not name."""
+    for folder in ("fp8", "plain"):
+        FUSED["qwen3_5_moe"](tmp_path / folder)
+
+    def quantize(tensors, plain):
+        small = ("in_proj_a.weight", "in_proj_b.weight", "shared_expert_gate.weight", "lm_head.weight")
+        for name in [name for name in tensors if name.endswith(small)]:
+            x = twins.quantize(tensors[name])
+            scales = {f"{name}_scale": x.scales, name.replace("weight", "output_scale"): torch.ones(1)}
+            tensors |= {name: twins.dequantize(x)} if plain else {name: x.values} | scales
+
+    edit_weights(tmp_path / "fp8", lambda tensors: quantize(tensors, False))
+    edit_weights(tmp_path / "plain", lambda tensors: quantize(tensors, True))
+    assert_as_transformers(start(tmp_path / "fp8", kv_tokens=99), tmp_path / "plain")
+
+
+def test_fp8_in_groups_is_refused_from_the_config():
+    scheme = {"type": "float", "num_bits": 8, "strategy": "group", "group_size": 32}
+    groups = {"group_0": {"weights": scheme, "input_activations": scheme}}
+    with pytest.raises(EngineError, match=r"blocks of \[1, 32\]"):
+        check_supported({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}})
+
+
+def test_gemma_scales_its_embedding_by_a_rounded_number(tmp_path):
+    model = FUSED["gemma3_text"](tmp_path, hidden_size=40).bfloat16()
+    decoder = start_engine(EngineOptions(str(tmp_path), device="cpu", dtype="bfloat16", kv_tokens=99)).device.model
+    decoder._embed(torch.arange(96), stream := torch.empty_like(decoder.embedding))
+    assert torch.equal(stream, model.model.embed_tokens(torch.arange(96)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "changes", "cause"),
+    [
+        ("gemma3", {"dtype": "float16"}, {}, "overflows in float16"),
+        ("qwen3_5", {"draft": "head"}, {}, "--draft cannot be used with a hybrid"),
+        ("llama", {}, {"intermediate_size": 1 << 36}, "need at least .* GB.*--dtype bfloat16"),
+        ("olmo2", {}, {"intermediate_size": 1 << 36}, "need at least .* GB.*--dtype bfloat16"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_the_weights_are_needed(tmp_path, name, options, changes, cause):
+    EVERY[name](tmp_path)
+    os.remove(tmp_path / "model.safetensors")
+    edit_config(tmp_path, **changes)
+    with pytest.raises(EngineError, match=cause):
+        start_engine(EngineOptions(str(tmp_path), device="cpu", **options))
+
+
+@pytest.mark.parametrize("name", ["phi3", "olmo2"])
+def test_a_damaged_shard_is_named(tmp_path, name):
+    EVERY[name](tmp_path / "whole").save_pretrained(tmp_path, max_shard_size="100KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    for damage in (lambda: os.truncate(shard, shard.stat().st_size // 2), shard.unlink):
+        damage()
+        with pytest.raises(EngineError, match=f"cannot read the weights in .*{shard.name}"):
+            start(tmp_path)
