@@ -91,6 +91,7 @@ def main(descriptor: str) -> None:
         start, options = commands.get()
         loop = start(options)
         gc.freeze()  # a full collection of torch's objects would stall the GPU for tens of milliseconds
+        gc.set_threshold(100_000)  # rows come and go by the thousand, and leave no cycles
         reports.put(("ready", loop.info))
         _serve(loop, commands, reports)
     except EngineError as error:
