@@ -28,6 +28,8 @@ def with_scales(name: str, values: Tensor, scales: Tensor | None) -> Quantized:
     """A checkpoint has a scale for the whole matrix, for each row or for each block. Here each row gets its own."""
     if values.dtype != FP8 or values.ndim < 2 or scales is None:
         raise EngineError(f"the tensor {name} is {values.dtype}, which needs to be {FP8} and to have scales")
+    if not scales.is_floating_point():
+        raise EngineError(f"the scales of {name} are {scales.dtype}, a format that is not supported")
     *experts, rows, columns = values.shape
     scales = scales.float()
     if scales.shape == (*experts, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)):

@@ -7,17 +7,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import FineGrainedFP8Config
 
 from batchgen.engine.diagnostics.logits import check_logits
+from batchgen.engine.kernels import twins
 from batchgen.engine.kernels.arguments import FP8, Quantized
 from batchgen.engine.request import EngineError, EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from tests.engine.drive import generate, nested_prompts, results_of
 from tests.engine.fused_families import FUSED
+from tests.engine.hosted_families import FAMILIES
+from tests.engine.reloading import assert_as_transformers
 from tests.engine.tiny import save_tiny_model, start
 
 PROMPTS = nested_prompts(np.random.default_rng(0), 96)
+LARGE = ("proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SCHEME = {"type": "float", "num_bits": 8}
 COMPRESSED = {
@@ -25,6 +29,8 @@ COMPRESSED = {
     "config_groups": {"group_0": {"weights": SCHEME, "input_activations": SCHEME}},
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 400, "head_dim": 64}
+WHOLE_BLOCKS = WIDE | {"intermediate_size": 384, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 128}
+WHOLE_BLOCKS |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_experts": 4}
 
 
 def rounded(x):
@@ -35,7 +41,7 @@ def rounded(x):
 def save_quantized(folder, strategy, skipped=()):
     """Rewrites a saved model as its publishers would. Returns what each matrix then stands for."""
     tensors, meant = load_file(folder / "model.safetensors"), {}
-    for name in [name for name in tensors if name.endswith("proj.weight") and not any(x in name for x in skipped)]:
+    for name in [name for name in tensors if name.endswith(LARGE) and not any(x in name for x in (*skipped, "visual"))]:
         weight = tensors[name]
         if strategy == "block":
             scales = F.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
@@ -77,18 +83,21 @@ def test_a_published_checkpoint(tmp_path, strategy):
     assert_same_logprobs(loop, model, meant)
 
 
-def test_blocks_mean_what_they_do_to_transformers(tmp_path):
-    pytest.importorskip("accelerate")
-    save_tiny_model(tmp_path, "qwen3", **WIDE | {"intermediate_size": 384})
-    meant = save_quantized(tmp_path, "block")
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True))
-    torch.testing.assert_close({name: theirs.get_parameter(name).data for name in meant}, meant)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen3_5_moe", "olmo2"])
+def test_blocks_mean_what_they_do_to_transformers(tmp_path, monkeypatch, name):
+    """Neither side rounds its activations."""
+    monkeypatch.setattr("transformers.quantizers.quantizer_finegrained_fp8.is_accelerate_available", lambda: True)
+    monkeypatch.setattr(twins, "quantize", lambda x: Quantized(x, torch.ones(len(x), 1)))
+    (FAMILIES | FUSED)[name](tmp_path, **WHOLE_BLOCKS)
+    save_quantized(tmp_path, "block")
+    loop, plain = start(tmp_path, kv_tokens=99), FineGrainedFP8Config(dequantize=True)
+    assert_as_transformers(loop, tmp_path, quantization_config=plain)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3_text", "qwen3_5_text"])
 def test_quantizing_at_the_start(tmp_path, name):
-    model, large = FUSED[name](tmp_path), ("proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
-    meant = {name: rounded(weight.data) for name, weight in model.named_parameters() if name.endswith(large)}
+    model = FUSED[name](tmp_path)
+    meant = {name: rounded(weight.data) for name, weight in model.named_parameters() if name.endswith(LARGE)}
     model.load_state_dict(meant, strict=False)
     assert_same_logprobs(start(tmp_path, quantize="fp8", kv_tokens=999), model, meant)
 

@@ -6,19 +6,16 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
 
 from batchgen.engine.kernels import twins
 from batchgen.engine.model.families import check_supported
-from batchgen.engine.model.hosted.build import auto_class
-from batchgen.engine.request import EngineError, EngineOptions, Sampling
+from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.start import load_weights, start_engine
-from tests.engine.drive import results_of
 from tests.engine.fused_families import FUSED, LLAMA3
 from tests.engine.hosted_families import FAMILIES, LONGROPE, WINDOW, save_text
+from tests.engine.reloading import assert_as_transformers
 from tests.engine.tiny import start
 
-PROMPT, OUTPUT = list(range(3, 50)), (7, 8, 9)
 EVERY = FAMILIES | FUSED
 
 
@@ -32,13 +29,6 @@ def edit_weights(folder, edit):
     edit(tensors)
     (folder / "model.safetensors").unlink()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
-def assert_as_transformers(loop, folder):
-    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, attn_implementation="eager")
-    expected = model(torch.tensor([[*PROMPT, *OUTPUT]])).logits[0, -4:-1].log_softmax(1)[range(3), OUTPUT]
-    result = results_of(loop, [PROMPT], Sampling(3, forced=(OUTPUT,), logprobs=0))[0, 0]
-    assert result.logprobs.chosen == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral3"])
@@ -94,6 +84,14 @@ def test_small_matrices_and_the_head_may_be_in_fp8(tmp_path):
     edit_weights(tmp_path / "fp8", lambda tensors: quantize(tensors, False))
     edit_weights(tmp_path / "plain", lambda tensors: quantize(tensors, True))
     assert_as_transformers(start(tmp_path / "fp8", kv_tokens=99), tmp_path / "plain")
+
+
+def test_scales_that_are_exponents_are_refused(tmp_path):
+    model = FUSED["llama"](tmp_path)
+    name, head = "lm_head.weight", twins.quantize(model.lm_head.weight.data)
+    edit_weights(tmp_path, lambda x: x.update({name: head.values, f"{name}_scale": head.scales.byte()}))
+    with pytest.raises(EngineError, match="scales of lm_head"):
+        start(tmp_path)
 
 
 def test_fp8_in_groups_is_refused_from_the_config():
