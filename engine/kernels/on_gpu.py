@@ -6,11 +6,12 @@ from batchgen.engine.kernels.experts import add_experts
 from batchgen.engine.kernels.gated import gated_product
 from batchgen.engine.kernels.layer import rms_norm, rope_and_store
 from batchgen.engine.kernels.logits import edit_logits, summarize_blocks
-from batchgen.engine.kernels.products import product
+from batchgen.engine.kernels.products import add_product, product
 from batchgen.engine.kernels.sampling import look_up, sample
 
 __all__ = [
     "add_experts",
+    "add_product",
     "attend",
     "convolve",
     "edit_logits",

@@ -113,6 +113,10 @@ def product(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
+def add_product(stream: Tensor, x: Tensor, weight: Tensor) -> None:
+    stream.addmm_(x, weight.T)  # which saves a pass over memory
+
+
 def _cublas_has_blocks(device: torch.device) -> bool:
     version = tuple(map(int, (torch.version.cuda or "0").split(".")))
     return torch.cuda.get_device_capability(device) == (9, 0) and version >= (12, 9)

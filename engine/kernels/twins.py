@@ -1,7 +1,8 @@
 """Each kernel in plain torch. The shapes and contracts given here hold for the Triton versions too."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ from batchgen.engine.kernels.arguments import (
     Update,
 )
 from batchgen.engine.request import FP8_BLOCK
-from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART, ROW_STATE, STATE_FIELD
+from batchgen.engine.step import MAX_MATCH, NOT_FINITE, OWN_PART, ROW_STATE, STATE_FIELD, Item
+
+KEYS_AT_ONCE = 4096
 
 
 def quantize(x: Tensor) -> Quantized:
@@ -52,9 +55,17 @@ def product(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """[tokens, depth] by [width, depth] to [tokens, width]. If the weight is in FP8, so is x, or it becomes so."""
     if isinstance(weight, Tensor):
         assert isinstance(x, Tensor)
-        return F.linear(x, weight, bias)
+        # On AMD's processors oneDNN is twice as fast as MKL, which torch would choose.
+        in_onednn = (
+            x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and torch.backends.mkldnn.is_available()
+        )
+        return F.linear(x.to_mkldnn(), weight, bias).to_dense() if in_onednn else F.linear(x, weight, bias)
     x = quantize(x) if isinstance(x, Tensor) else x
     return F.linear(dequantize(x), dequantize(weight), None if bias is None else bias.float()).to(x.dtype)
+
+
+def add_product(stream: Tensor, x: Tensor, weight: Tensor) -> None:
+    stream += product(x, weight)
 
 
 def gated_product(x: Matrix, weight: Matrix, gelu: bool = False) -> Tensor:
@@ -107,26 +118,37 @@ def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, t
 
     q: [tokens, heads, dim]. Against keys in FP8, each head's query is rounded to FP8 too.
     """
-    kv_heads = heads.kv_count
     q = dequantize(quantize(q)) if cache.dtype == FP8 else q
-    for first, count, table, start, end, part in batch.items[: int(batch.item_bounds[-1])].tolist():
-        tokens = slice(first, first + count)
+    for items in _alike(batch.items[: int(batch.item_bounds[-1])].tolist()):
+        first, counts, table, start, end, part = torch.tensor(items, device=q.device).T[..., None]  # [items, 1]
+        tokens = first + torch.arange(int(counts[0]), device=q.device)
         positions = batch.positions[tokens]
-        end = min(end, int(positions[-1]) + 1)
+        end = torch.minimum(end, positions[:, -1:] + 1)
         if heads.window:
-            start = min(max(start, int(positions.min()) - heads.window + 1), end - 1)
-        k, v = cache.index_select(0, batch.table[table + start : table + end]).float().permute(2, 1, 0, 3)
-        queries = q[tokens].float().unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv heads, tokens, group, dim]
-        scores = (queries.flatten(1, 2) @ k.mT).view(kv_heads, count, -1, end - start) * heads.scale
+            start = torch.maximum(start, positions.amin(1, keepdim=True) - heads.window + 1).minimum(end - 1)
+        keys = start + torch.arange(int((end - start).max()), device=q.device)  # [items, keys]
+        slots = batch.table[table + keys.minimum(end - 1)]
+        k, v = cache.index_select(0, slots.flatten()).float().unflatten(0, slots.shape).permute(3, 0, 2, 1, 4)
+        queries = q[tokens].float().unflatten(2, (heads.kv_count, -1)).transpose(1, 2)  # [.., tokens, group, dim]
+        scores = (queries.flatten(2, 3) @ k.mT).unflatten(2, queries.shape[2:4]) * heads.scale
         scores = (scores / heads.cap).tanh() * heads.cap if heads.cap else scores
-        if heads.window or end > positions[0] + 1:
-            back = positions[:, None, None] - torch.arange(start, end, device=q.device)
-            scores.masked_fill_((back < 0) | (back >= (heads.window or math.inf)), -math.inf)
-        log_sums = scores.logsumexp(-1, keepdim=True)
-        out = ((scores - log_sums.clamp(min=-1e30)).exp().flatten(1, 2) @ v).view_as(queries)
-        at = tokens if part == OWN_PART else batch.first_parts[tokens] + part
-        parts.values[at] = out.transpose(0, 1).flatten(1, 2).to(parts.values.dtype)
-        parts.log_sums[at] = log_sums.transpose(0, 1).flatten(1) / math.log(2)
+        back = positions[:, :, None] - keys[:, None]
+        hidden = (back < 0) | (back >= (heads.window or math.inf)) | (keys >= end)[:, None]
+        log_sums = scores.masked_fill_(hidden[:, None, :, None], -math.inf).logsumexp(-1, keepdim=True)
+        out = ((scores - log_sums.clamp(min=-1e30)).exp().flatten(2, 3) @ v).view(queries.shape)
+        at = torch.where(part == OWN_PART, tokens, batch.first_parts[tokens] + part)
+        parts.values[at] = out.transpose(1, 2).flatten(2, 3).to(parts.values.dtype)
+        parts.log_sums[at] = log_sums.transpose(1, 2).flatten(2) / math.log(2)
+
+
+def _alike(items: list[list[int]]) -> Iterator[list[list[int]]]:
+    """Groups of items with as many tokens and about as many keys, each of bounded size."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[item[Item.NUM_TOKENS], max(item[Item.END] - item[Item.START], 127).bit_length()].append(item)
+    for (_, bits), group in groups.items():
+        size = max(KEYS_AT_ONCE >> bits, 1)
+        yield from (group[first : first + size] for first in range(0, len(group), size))
 
 
 def merge(batch: Batch, parts: Parts, sinks: Tensor | None) -> None:

@@ -82,7 +82,7 @@ class Decoder:
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = F.linear(states, self.output)
+        logits: Tensor = self.kernels.product(states, self.output)
         if cap := self.shape.logit_cap:
             logits.div_(cap).tanh_().mul_(cap)
         return logits if len(self.output) == self.vocab else self.group.side_by_side(logits)
@@ -125,7 +125,7 @@ def finish_layer(
             if bias is not None:
                 stream.add_(bias)
             group.begin_sum(stream)
-            stream.addmm_(x, weight.T)  # which saves a pass over memory
+            kernels.add_product(stream, x, weight)
             group.sum(stream)
             return None
         values = kernels.product(x, weight, None if group.rank else bias)

@@ -21,7 +21,7 @@ from batchgen.engine.runner.lookup import Lookup
 from batchgen.engine.runner.sampler import Sampler
 from batchgen.engine.speculation.head import Head
 from batchgen.engine.staging import fill
-from batchgen.engine.step import FREE, MAX_DRAFTS, Extras, Ints, Limits, Outcome, Plan, Token
+from batchgen.engine.step import FREE, MAX_DRAFTS, Draw, Extras, Ints, Limits, Outcome, Plan, Token
 
 WRITES_AT_ONCE = 1 << 22  # bounds their memory on the device
 
@@ -116,7 +116,7 @@ class Runner:
             size = count if extras else self.draw_graphs.padded(count)
             fill(buffers.draws, draws, size)
             if extras:
-                further = self.draw(size, extras)
+                further = self.draw(size, extras, guess=not draws[:, Draw.SURE].all())
             else:
                 self.draw_graphs.run(size)
         return Launched(further | {"outcome": buffers.outcome[:count]})
@@ -142,10 +142,10 @@ class Runner:
         stream, attended = self.buffers.stream, self.attention.last_result
         return self.model.finish(stream.index_select(0, tokens), attended.index_select(0, tokens))
 
-    def draw(self, size: int, extras: Extras | None = None) -> dict[str, Tensor]:
+    def draw(self, size: int, extras: Extras | None = None, guess: bool = True) -> dict[str, Tensor]:
         """Sample every position, and keep a row's samples for as long as they equal its drafts.
 
-        Returns what `extras` asks for, by its name in `Logprobs` or `Outcome`.
+        Returns what `extras` asks for, by its name in `Logprobs` or `Outcome`. Rows with a guide need no `guess`.
         """
         buffers = self.buffers
         tokens, rows, offsets, starts, num_drafts, sure = buffers.draws[:size].T.contiguous()
@@ -156,14 +156,14 @@ class Runner:
         # Samples after a rejected draft land beyond the row's end, where the next ones overwrite them.
         buffers.slot_tokens[buffers.table.index_select(0, starts + positions)] = sampled.clamp(min=0)
         first_draws = torch.arange(size, device=rows.device) - offsets
-        hits = num_drafts
-        if self._lookup:
-            hits = torch.where(sure > 0, num_drafts, self._lookup.count_hits(sampled, first_draws, rows, num_drafts))
+        hits, lookup = num_drafts, self._lookup if guess else None
+        if lookup:
+            hits = torch.where(sure > 0, num_drafts, lookup.count_hits(sampled, first_draws, rows, num_drafts))
         lasts = (states[:, 0] + torch.minimum(hits, num_drafts) + 1) * (rows > 0)
         buffers.states[:, 0][rows] = lasts
         buffers.outcome[:size, 0], buffers.outcome[:size, 1] = sampled, hits
-        if self._lookup:
-            buffers.outcome[:size, 2] = self._lookup.guess(rows * (offsets + sure == 0), starts, lasts)
+        if lookup:
+            buffers.outcome[:size, 2] = lookup.guess(rows * (offsets + sure == 0), starts, lasts)
         further = dict(zip(Logprobs._fields, logprobs, strict=False))
         if extras and extras.pool_weights.any():
             weighted = final * buffers.send(extras.pool_weights)[:, None]
