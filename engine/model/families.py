@@ -1,5 +1,6 @@
 """Which checkpoints the fused decoder takes, and which nothing does. Imports no torch, so a job can ask at once."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,11 +22,11 @@ _GEMMA = {
 _GEMMA_TRAITS = {"attention_bias", "windows", "centered_norms", "post_norms", "gelu", "scaled_embedding", "logit_cap"}
 _QWEN3_5 = {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
 _QWEN3_5_TRAITS = {"attention_bias", "qk_norm", "centered_norms", "attention_gate", "partial_rope", "delta"}
-# By model_type: the stem of its architectures' names, its traits, and transformers' defaults for keys that published
-# configs leave out.
+# By model_type: a pattern for the stem of its architectures' names, its traits, and transformers' defaults for keys
+# that published configs leave out.
 FAMILIES: dict[str, tuple[str, set[str], Config]] = {
     "llama": ("Llama", {"attention_bias"}, {}),
-    "mistral": ("Mistral", {"windows"}, {"sliding_window": 4096}),
+    "mistral": ("Mistral3?", {"windows"}, {"sliding_window": 4096}),
     "mixtral": (
         "Mixtral",
         {"windows", "experts", "normalized_experts"},
@@ -118,7 +119,7 @@ def beyond_fused(config: Config) -> str | None:
     if text.get("model_type") not in FAMILIES:
         return f"model_type = {text.get('model_type')}"
     stem, traits, _ = FAMILIES[text["model_type"]]
-    if architecture not in [stem + ending for ending in ENDINGS]:
+    if not any(re.fullmatch(stem + ending, architecture) for ending in ENDINGS):
         return f"the architecture {architecture}"
     required = ["hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "max_position_embeddings"]
     required += ["intermediate_size"] * ("experts" not in traits)
@@ -126,11 +127,12 @@ def beyond_fused(config: Config) -> str | None:
         return f"no {missing[0]}"
     key, activation = ("hidden_activation", "gelu_pytorch_tanh") if "gelu" in traits else ("hidden_act", "silu")
     kinds = set(layer_types(text))
-    known = [{"full_attention"}, *[set()] * ("delta" not in traits)]
+    full, sliding = {"full_attention"}, {"sliding_attention"}
+    mixes = (full, full | {"linear_attention"}) if "delta" in traits else (full, sliding, full | sliding)
     features: list[tuple[str, Any, Any]] = [
         (key, text.get(key, activation), (activation,)),
         ("layer_types", text.get("layer_types"), (None, layer_types(text))),
-        ("layers of the types", kinds - {"linear_attention" if "delta" in traits else "sliding_attention"}, known),
+        ("layers of the types", kinds, mixes),
         ("use_sliding_window", bool(text.get("use_sliding_window")), (False,)),
         ("use_bidirectional_attention", bool(text.get("use_bidirectional_attention")), (False,)),
         ("is_causal", text.get("is_causal", True), (True,)),

@@ -32,11 +32,11 @@ class Weights:
 
         def matrix(layer: int, name: str, size: tuple[int, ...]) -> Matrix:
             stored = (checkpoint or {}).get(f"layers.{layer}.{name}.weight")
-            in_blocks = isinstance(stored, Quantized) and stored.in_blocks
-            if in_blocks and group.size > 1 and size[-1] % FP8_BLOCK and size[-1] != shape.hidden:
+            if not isinstance(stored, Quantized):
+                return fp8.empty_fp8(size, False, like.device) if quantize else like.new_empty(size)
+            if stored.in_blocks and group.size > 1 and size[-1] % FP8_BLOCK and size[-1] < stored.shape[-1]:
                 raise EngineError(f"--tensor-parallel {group.size} would cut through the FP8 blocks of {name}")
-            is_fp8 = quantize or isinstance(stored, Quantized)
-            return fp8.empty_fp8(size, in_blocks, like.device) if is_fp8 else like.new_empty(size)
+            return fp8.empty_fp8(size, stored.in_blocks, like.device)
 
         if checkpoint and checkpoint.get(HEAD) is not checkpoint.get(EMBEDDING):
             shape = replace(shape, tied=False)

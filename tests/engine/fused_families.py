@@ -30,6 +30,7 @@ HYBRID = {
 VISION = {"hidden_size": 16, "intermediate_size": 16}
 VISION_OF = {
     "gemma3": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 16},
+    "mistral3": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8},
     "qwen3_5": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4},
 }
 
@@ -48,6 +49,7 @@ FUSED = {
     "llama": tiny("llama"),
     "llama3": tiny("llama", rope_parameters=LLAMA3 | ORIGINAL, attention_bias=True, num_key_value_heads=4),
     "mistral": tiny("mistral", sliding_window=50, head_dim=32),
+    "mistral_small": partial(save_nested, family="mistral3", model_type="mistral", head_dim=32, sliding_window=None),
     "mixtral": tiny("mixtral", num_local_experts=4),
     "phi3": tiny("phi3", sliding_window=33, partial_rotary_factor=0.75, pad_token_id=0),
     "qwen2": tiny("qwen2", tie_word_embeddings=True, num_key_value_heads=1),

@@ -14,6 +14,9 @@ LONGROPE = {
     "long_factor": [1.0 + pair for pair in range(8)],
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
+MINISTRAL3 = SIZES | {"model_type": "ministral3", "head_dim": 16}
+MINISTRAL3["rope_parameters"] = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 GEMMA4 = SIZES | {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -73,7 +76,7 @@ FAMILIES = {
     "gpt_oss": partial(save_text, "gpt_oss", head_dim=16, num_local_experts=4, num_experts_per_tok=2, **WINDOW),
     "mistral": partial(save_text, "mistral", sliding_window=20),
     "mistral3": partial(
-        save_nested, "mistral3", text_config=SIZES | {"head_dim": 16}, vision_config=TOWER, tie_word_embeddings=False
+        save_nested, "mistral3", text_config=MINISTRAL3, vision_config=TOWER, tie_word_embeddings=False
     ),
     "olmo": partial(save_text, "olmo", clip_qkv=2.0),
     "olmo2": partial(save_text, "olmo2"),

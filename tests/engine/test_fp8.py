@@ -12,6 +12,11 @@ from transformers import FineGrainedFP8Config
 from batchgen.engine.diagnostics.logits import check_logits
 from batchgen.engine.kernels import twins
 from batchgen.engine.kernels.arguments import FP8, Quantized
+from batchgen.engine.model import fp8
+from batchgen.engine.model.checkpoint import read_checkpoint
+from batchgen.engine.model.group import Group
+from batchgen.engine.model.shape import Shape
+from batchgen.engine.model.weights import Weights
 from batchgen.engine.request import EngineError, EngineOptions, Sampling
 from batchgen.engine.start import start_engine
 from tests.engine.drive import generate, nested_prompts, results_of
@@ -131,6 +136,29 @@ def test_a_row_with_huge_activations_does_not_affect_another(tmp_path):
     together = generate(loop, [[5, 6], [9, 9]], Sampling(20))
     loop.reset()
     assert generate(loop, [[5, 6]], Sampling(20))[0, 0] == together[0, 0]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_moe"])
+def test_each_rank_takes_its_part_of_the_blocks(tmp_path, name):
+    larger = {"intermediate_size": 512, "shared_expert_intermediate_size": 256}
+    FUSED[name](tmp_path, **WHOLE_BLOCKS | larger)
+    files, shape = [tmp_path / "model.safetensors"], Shape.of(json.loads((tmp_path / "config.json").read_text()))
+    meant = save_quantized(tmp_path, "block")
+    plain = {key: x for key, x in load_file(files[0]).items() if "scale_inv" not in key} | meant
+    save_file(plain, tmp_path / "plain")
+    held = []
+    for checkpoint in (read_checkpoint(files, shape), read_checkpoint([tmp_path / "plain"], shape)):
+        weights = Weights(shape, torch.empty(0), Group(1, 2), checkpoint=checkpoint)
+        weights.load(checkpoint)
+        held.append({key: fp8.plain(x, torch.device("cpu")) for key, x in weights._targets().items()})
+    torch.testing.assert_close(*held)
+
+
+def test_ranks_do_not_cut_through_a_block(tmp_path):
+    save_tiny_model(tmp_path, hidden_size=192, intermediate_size=384, head_dim=64)
+    save_quantized(tmp_path, "block")
+    with pytest.raises(EngineError, match="would cut through the FP8 blocks"):
+        start_engine(EngineOptions(str(tmp_path), device="cpu"), Group(0, 2))
 
 
 def test_a_product_that_is_only_partly_quantised_is_refused(tmp_path):

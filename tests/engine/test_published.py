@@ -12,7 +12,7 @@ from batchgen.engine.model.families import check_supported
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.start import load_weights, start_engine
 from tests.engine.fused_families import FUSED, LLAMA3
-from tests.engine.hosted_families import FAMILIES, LONGROPE, WINDOW, save_text
+from tests.engine.hosted_families import FAMILIES, GEMMA4, LONGROPE, WINDOW, save_text
 from tests.engine.reloading import assert_as_transformers
 from tests.engine.tiny import start
 
@@ -67,6 +67,28 @@ def test_a_config_in_an_older_style(tmp_path, family, changes):
     save_text(family, tmp_path)
     edit_config(tmp_path, ["rope_parameters"], original_max_position_embeddings=64, **changes)
     assert_as_transformers(start(tmp_path, kv_tokens=99), tmp_path)
+
+
+def test_mistral_small_has_a_head_that_its_config_does_not_mention(tmp_path):
+    FUSED["mistral_small"](tmp_path)
+    edit_weights(tmp_path, lambda x: x.update({"language_model.lm_head.weight": torch.randn(96, 64) / 4}))
+    edit_config(tmp_path, ["tie_word_embeddings"])
+    assert_as_transformers(start(tmp_path, kv_tokens=99), tmp_path)
+
+
+def test_gemma_3n_runs_without_its_towers(tmp_path):
+    sizes = {key: value for key, value in GEMMA4.items() if key not in ("global_head_dim", "tie_word_embeddings")}
+    save_text("gemma3n_text", tmp_path / "text", **sizes, activation_sparsity_pattern=[0.95, 0.0] * 2, laurel_rank=4)
+    text, stored = load_file(tmp_path / "text/model.safetensors"), {}
+    for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio"):
+        stored[f"model.{part}.weight"] = torch.ones(1)
+    stored |= {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in text.items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    config = {"architectures": ["Gemma3nForConditionalGeneration"], "model_type": "gemma3n"}
+    config["vision_config"] = {"model_type": "gemma3n_vision", "label_names": ["LABEL_0", "LABEL_1"], "num_classes": 2}
+    config["text_config"] = json.loads((tmp_path / "text/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_as_transformers(start(tmp_path, kv_tokens=99), tmp_path / "text")
 
 
 def test_small_matrices_and_the_head_may_be_in_fp8(tmp_path):

@@ -30,6 +30,8 @@ def load_config(options: EngineOptions, published: Config) -> Any:
             "to run that code, pass --trust-remote-code"
         )
     config = AutoConfig.from_pretrained(options.model, revision=options.revision, trust_remote_code=remote)
+    if kind == "gemma3n":  # its vision tower cannot be built without timm, and its text model takes the same tensors
+        config = config.text_config
     for part in (config, config.get_text_config()):
         for name in ("output_router_logits", "output_hidden_states", "output_attentions"):
             if getattr(part, name, False):

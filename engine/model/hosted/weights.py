@@ -25,6 +25,7 @@ META = torch.device("meta")
 UNUSED = (
     r"(^|\.)mtp[._]",  # prediction heads
     r"(\.position_ids|\.attn\.(masked_)?bias)$",  # computed, though older checkpoints hold them
+    r"^model\.((vision|audio)_tower|embed_(vision|audio))\.",  # of Gemma 3n
     DERIVED,
 )
 
