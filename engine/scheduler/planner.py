@@ -109,9 +109,10 @@ class Planner:
             if not budget:
                 return fed
             fed[len(rows) - 1] = min(unfed, budget)
-            leaf, own = running.sample_at(-1).leaf, int(rows.row[-1])
+            sample, own = running.sample_at(-1), int(rows.row[-1])
+            leaf = sample.leaf
             if snapshots:
-                snapshots.feed(len(rows) - 1, own, leaf, leaf.end - unfed, min(unfed, budget), own)
+                snapshots.feed(len(rows) - 1, own, sample, leaf.end - unfed, min(unfed, budget), own)
             budget, draws_left, fresh = budget - unfed, draws_left - 1, None if snapshots else leaf
         if not admit or not self._queue:
             return fed
@@ -137,13 +138,11 @@ class Planner:
             owed += steps - 1 if sample.is_given else 0
             self._guidance.prepare(sample)
             sample.num_cached = leaf.end - missing
-            start, state = (
-                snapshots.find(leaf, sample.num_cached) if snapshots else (sample.num_cached - repeat_last, 0)
-            )
+            start, state = snapshots.find(sample) if snapshots else (sample.num_cached - repeat_last, 0)
             unfed = leaf.end - start
             own, fed[index] = admission.start(sample, unfed, repeat_last), min(unfed, budget)
             if snapshots:
-                snapshots.feed(index, own, leaf, start, fed[index], state)
+                snapshots.feed(index, own, sample, start, fed[index], state)
             index += 1
             budget, draws_left, fresh = budget - unfed, draws_left - 1, None if snapshots else leaf
         return fed

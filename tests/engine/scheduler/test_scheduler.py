@@ -36,7 +36,7 @@ def short_spans(monkeypatch):
     monkeypatch.setattr(items, "MIN_SHARED", 2)
     monkeypatch.setattr(items, "MIN_PIECE", 4)
     monkeypatch.setattr(running, "HEADROOM", 2)
-    monkeypatch.setattr(snapshots, "MIN_SAVED", 2)
+    monkeypatch.setattr(snapshots, "WORTH_A_SNAPSHOT", 2)
 
 
 def make_loop(limits, min_chunk=None):
@@ -227,3 +227,16 @@ def test_a_watched_sample_reports_and_can_be_stopped(num_slots):
             if sample % 2:
                 loop.stop(0, sample)
     assert finishes == {sample: (Finish.STOP, True) if sample % 2 else (Finish.LENGTH, False) for sample in range(6)}
+
+
+def test_a_hybrid_continues_a_conversation_from_its_last_prompt():
+    loop, prompt = make_loop(replace(ROOMY, num_snapshots=4)), [0, 1, 1] * 20
+    for _ in range(5):
+        prompt = [*prompt, *generate(loop, [prompt], Sampling(10, cache_output=True))[0, 0], 1, 0]
+    assert loop.counters.computed_prompt_tokens == 60 + 4 * (1 + 10 + 2)
+
+
+def test_a_hybrid_computes_little_twice_under_deeply_nested_prefixes():
+    loop, text = make_loop(replace(ROOMY, num_snapshots=16, full_sizes=(4000,), max_parts=16_000)), [0] * 390
+    generate(loop, [[*text[:end], 1] for end in range(30, 390, 30)] * 4, Sampling(1))
+    assert loop.counters.computed_prompt_tokens < 2 * 360
