@@ -10,7 +10,7 @@ from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.kernels.arguments import FP8
 from batchgen.engine.loop import Loop
 from batchgen.engine.model.decoder import Decoder
-from batchgen.engine.model.families import Config, beyond_fused, layer_types, text_config
+from batchgen.engine.model.families import Config, beyond_fused, check_takes_drafts, text_config
 from batchgen.engine.model.files import fetch_weights, read_config, read_tokenizer
 from batchgen.engine.model.fp8 import check_device
 from batchgen.engine.model.group import ALONE, Group
@@ -33,8 +33,7 @@ def start_engine(options: EngineOptions, group: Group = ALONE) -> Loop:
     if options.draft and options.speculate:
         if group.size > 1:
             raise EngineError("--draft cannot be used with --tensor-parallel; leave one out")
-        if not beyond_fused(config) and "linear_attention" in layer_types(text_config(config)):
-            raise EngineError("--draft cannot be used with a hybrid model, whose state cannot take back a draft")
+        check_takes_drafts(config)
         draft = read_head_config(options.draft, options.model, config)
     device = choose_device(options.device, group.rank)
     dtype = _choose_dtype(options.dtype, device, config)

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.engine.model.families import check_supported
+from batchgen.engine.model.quantization import check_quantization
 from batchgen.engine.request import EngineOptions
 from batchgen.jobs.options import EXTRAS, SAMPLING, Options, applies
 from batchgen.pipeline.answers.tables import ResultTables
@@ -121,7 +121,7 @@ def make_plan(options: Options, model: Model | None = None) -> Plan:
         if "template" in templates and not templates["template"].columns:
             raise UsageError("--template names no column, so all prompts would be equal. Write one as {{ name }}.")
         model = model or Model(options.model, options.revision, options.trust_remote_code)
-        check_supported(model.config)
+        check_quantization(model.config)
         suggested = _suggested(model) if options.task == "generate" else {}
         defaults = override(Settings(**suggested, task=options.task), given, model)
         if options.task == "embed":

@@ -12,10 +12,11 @@ from batchgen.engine.attention.attention import Attention
 from batchgen.engine.attention.recurrence import Recurrence
 from batchgen.engine.kernels.arguments import Batch, Matrix, Quantized, Update
 from batchgen.engine.model.checkpoint import read_checkpoint
-from batchgen.engine.model.families import Config, architecture_of, quantization_of, text_config
+from batchgen.engine.model.families import Config, architecture_of, text_config
 from batchgen.engine.model.files import fetch_weights
 from batchgen.engine.model.group import ALONE, Group
 from batchgen.engine.model.layer import Layer
+from batchgen.engine.model.quantization import quantization_of
 from batchgen.engine.model.room import check_room
 from batchgen.engine.model.rope import rope_table
 from batchgen.engine.model.shape import Shape

@@ -1,10 +1,10 @@
-"""Which checkpoints the fused decoder takes, and which nothing does. Imports no torch, so a job can ask at once."""
+"""The families that the fused decoder takes, and what their configs mean."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from batchgen.engine.request import FP8_BLOCK, EngineError
+from batchgen.engine.request import EngineError
 
 Config = Mapping[str, Any]
 
@@ -59,32 +59,6 @@ ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel")  # t
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
 
 
-def check_supported(config: Config) -> None:
-    """Refuse, by name, the quantised formats that no decoder runs."""
-    quantization = quantization_of(config)
-    if not quantization:
-        return
-    name = quantization.get("quant_method", "unnamed")
-    blocks = [quantization.get("weight_block_size")]
-    is_fp8 = name == "fp8" and quantization.get("fmt", "e4m3") == "e4m3"
-    if name == "compressed-tensors":
-        groups = (quantization.get("config_groups") or {}).values()
-        schemes = [group.get(side) or {} for group in groups for side in ("weights", "input_activations")]
-        blocks = [scheme.get("block_structure") for scheme in schemes]
-        blocks += [[1, size] for weights in schemes[::2] if (size := weights.get("group_size") or 0) > 0]
-        kinds = [f"{scheme.get('type')}{scheme.get('num_bits')}" if scheme else "unquantised" for scheme in schemes]
-        is_fp8 = set(kinds) == {"float8"} and not quantization.get("transform_config")
-        name += f" ({kinds[0]} weights, {kinds[1]} activations)" if kinds else ""
-    if not is_fp8:
-        raise EngineError(f"checkpoints quantised with {name} are not supported; use the FP8 or the unquantised model")
-    if odd := [block for block in blocks if block and block != [FP8_BLOCK, FP8_BLOCK]]:
-        raise EngineError(f"FP8 checkpoints in blocks of {odd[0]} are not supported; use the unquantised model")
-
-
-def quantization_of(config: Config) -> Config:
-    return config.get("quantization_config") or text_config(config).get("quantization_config") or {}
-
-
 def architecture_of(config: Config) -> str:
     return str((config.get("architectures") or [config.get("model_type", "unnamed")])[0])
 
@@ -111,6 +85,11 @@ def layer_types(text: Config) -> list[str]:
     else:
         return ["sliding_attention" if "windows" in traits and text.get("sliding_window") else "full_attention"] * count
     return text.get("layer_types") or [other if (index + 1) % period else "full_attention" for index in range(count)]
+
+
+def check_takes_drafts(config: Config) -> None:
+    if not beyond_fused(config) and "linear_attention" in layer_types(text_config(config)):
+        raise EngineError("--draft cannot be used with a hybrid model, whose state cannot take back a draft")
 
 
 def beyond_fused(config: Config) -> str | None:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from batchgen.engine.model.families import check_supported
+from batchgen.engine.model.quantization import check_quantization
 from batchgen.engine.request import EngineError, EngineOptions
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -13,7 +13,7 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 def read_config(options: EngineOptions) -> dict[str, Any]:
     config = read_json(fetch(options, ["config.json"]) / "config.json")
-    check_supported(config)
+    check_quantization(config)
     return config
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchgen.engine.model.families import Config, beyond_fused, quantization_of, text_config
+from batchgen.engine.model.families import Config, beyond_fused, text_config
 from batchgen.engine.model.files import fetch, read_json
+from batchgen.engine.model.quantization import quantization_of
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import EngineError, EngineOptions
 

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from batchgen.engine.model.families import quantization_of
+from batchgen.engine.model.families import check_takes_drafts
 from batchgen.engine.model.files import read_config
 from batchgen.engine.model.hosted.build import auto_class
 from batchgen.engine.model.hosted.config import is_remote, load_config
 from batchgen.engine.model.hosted.halves import Halves, decoder_layers, tapping
 from batchgen.engine.model.hosted.load import refusing
+from batchgen.engine.model.quantization import quantization_of
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.step import MAX_DRAFTS
 
@@ -47,6 +48,7 @@ class Target:
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         published = read_config(options)
+        check_takes_drafts(published)
         if quantization_of(published):
             raise EngineError("a head cannot be trained on a quantised checkpoint; run the unquantised model for that")
         with refusing(published):

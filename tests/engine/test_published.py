@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from batchgen.engine.kernels import twins
-from batchgen.engine.model.families import check_supported
+from batchgen.engine.model.quantization import check_quantization
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.start import load_weights, start_engine
 from tests.engine.fused_families import FUSED, LLAMA3
@@ -120,7 +120,7 @@ def test_fp8_in_groups_is_refused_from_the_config():
     scheme = {"type": "float", "num_bits": 8, "strategy": "group", "group_size": 32}
     groups = {"group_0": {"weights": scheme, "input_activations": scheme}}
     with pytest.raises(EngineError, match=r"blocks of \[1, 32\]"):
-        check_supported({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}})
+        check_quantization({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}})
 
 
 def test_gemma_scales_its_embedding_by_a_rounded_number(tmp_path):

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from batchgen.engine.model.families import Config, architecture_of, quantization_of
+from batchgen.engine.model.families import Config, architecture_of
 from batchgen.engine.model.files import fetch_weights, read_config
 from batchgen.engine.model.fp8 import check_device
 from batchgen.engine.model.hosted.build import allocate, build_skeleton
@@ -18,6 +18,7 @@ from batchgen.engine.model.hosted.quantized import give_weights, set_aside_linea
 from batchgen.engine.model.hosted.rope import fix_rope
 from batchgen.engine.model.hosted.weights import stored_layouts, untie_if_stored_apart
 from batchgen.engine.model.model import Model
+from batchgen.engine.model.quantization import quantization_of
 from batchgen.engine.model.room import check_room
 from batchgen.engine.request import EngineError, EngineOptions
 
