@@ -83,7 +83,9 @@ class Admission:
         placed = dict(zip(PLACED, np.array(self._placed).reshape(-1, len(PLACED)).T, strict=True))
         described, states = describe(self._samples, placed["length"])
         zeros = np.zeros_like(placed["row"])
-        rows = Rows(**placed, **described, allocated=placed["length"] + 1, pending=zeros, match=zeros)
+        rows = Rows(
+            **placed, **described, allocated=placed["length"] + 1, pending=zeros, match=zeros, course=~placed["serial"]
+        )
         entries, counts = np.concatenate(self._entries), rows.header + rows.allocated
         entries[counts.cumsum() - 1] = self._tree.allocate(len(rows))
         shifts = (rows.table - rows.header - starts_of(counts)).astype(np.int32)

@@ -4,6 +4,7 @@ import numpy as np
 
 from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.constraints.guide import GrammarGuide, Guide
+from batchgen.engine.request import Grammar
 from batchgen.engine.scheduler.rows import Guided, Sample
 from batchgen.engine.scheduler.running import Running
 from batchgen.engine.step import FREE, Ints, Longs
@@ -15,6 +16,7 @@ class Guidance:
     def __init__(self, running: Running, grammars: Grammars) -> None:
         self._running = running
         self._grammars = grammars
+        self._num_courses = 0  # a row starts on a negative one of its own
 
     def prepare(self, sample: Sample) -> None:
         """Matchers are large, so a sample gets one only when it first runs."""
@@ -42,14 +44,17 @@ class Guidance:
         last_draws = first_draws + num_draws - 1
         masked = (rows.guided[at] >= Guided.MASKED) & (given[last_draws] == FREE)
         at, draws = at[masked], last_draws[masked]
-        masks = self._grammars.masks(self._running.matchers[rows.row[at]].tolist())
-        mask_of[draws] = np.arange(len(draws))
         is_first = rows.length[at] == rows.prompt_length[at]
-        notable = np.flatnonzero(is_first | (np.bitwise_count(masks[:, :GLANCE].view(np.uint32)).sum(1) < 2))
+        kinds: dict[Grammar | None, int] = {}
+        grammars = (self._running.sample_at(row).sampling.grammar for row in at[is_first].tolist())
+        self._set_courses(at[is_first], np.array([kinds.setdefault(g, len(kinds)) for g in grammars], np.int64))
+        masks, mask_of[draws] = self._masks(at)
+        is_narrow = np.bitwise_count(masks[:, :GLANCE].view(np.uint32)).sum(1) < 2
+        notable = np.flatnonzero(is_first | is_narrow[mask_of[draws]])
         for index, guide in zip(notable.tolist(), self._guides(at[notable]), strict=True):
             assert isinstance(guide, GrammarGuide)
             if guide.may_think and (token := guide.grammar.thinking_start) is not None:
-                masks.view(np.uint32)[index, token // 32] |= 1 << token % 32
+                masks.view(np.uint32)[mask_of[draws[index]], token // 32] |= 1 << token % 32
             elif (token := guide.jump()) is not None:
                 given[draws[index]], rows.guided[at[index]] = token, Guided.AHEAD
         return masks
@@ -57,6 +62,8 @@ class Guidance:
     def advance(self, at: Longs, gained: Longs, last_tokens: Ints) -> None:
         """Move these rows' guides past the tokens that they gained."""
         rows = self._running.rows
+        _, course = np.unique(rows.course[at], return_inverse=True)
+        self._set_courses(at, (course << 16 | gained) << 32 | last_tokens.view(np.uint32))
         chose = rows.guided[at] == Guided.MASKED
         ahead = np.flatnonzero(rows.guided[at] == Guided.AHEAD)
         for index, row, count, token in zip(
@@ -85,6 +92,24 @@ class Guidance:
             cause = guide.matcher.get_error().partition("\n")[0]
             return f"the schema or regex could not be followed; simplify it ({cause})"
         return None
+
+    def _masks(self, at: Longs) -> tuple[Ints, Longs]:
+        """One for each course among these rows, and which is each row's."""
+        rows, matchers = self._running.rows, self._running.matchers
+        _, firsts, which, counts = np.unique(rows.course[at], True, True, True)
+        leaders = matchers[rows.row[at[firsts]]].tolist()
+        masks = self._grammars.masks(leaders)
+        # A matcher that fails allows only the end. Those that follow it must not take that for a complete answer.
+        for failed in (leader for leader in np.flatnonzero(counts > 1).tolist() if leaders[leader].is_error()):
+            for row, guide in zip(rows.row[at[which == failed]], self._guides(at[which == failed]), strict=True):
+                assert isinstance(guide, GrammarGuide)
+                guide.matcher = matchers[row] = leaders[failed].deep_copy()
+        return masks, which
+
+    def _set_courses(self, at: Longs, keys: Longs) -> None:
+        """New ones, the same for rows with the same key."""
+        self._running.rows.course[at] = self._num_courses + np.unique(keys, return_inverse=True)[1]
+        self._num_courses += len(at)
 
     def _guides(self, at: Longs) -> list[Guide]:
         samples = self._running.samples

@@ -98,6 +98,7 @@ class Rows:
     pooling: Longs  # into POOLINGS
     pending: Longs  # the most tokens that uncollected steps can add
     match: Longs  # the kind of lookup's latest match
+    course: Longs  # rows with the same one have the same grammar and output so far, and so the same mask
 
     @classmethod
     def none(cls) -> "Rows":

@@ -70,6 +70,30 @@ def test_output_equals_masked_decoding_in_fewer_steps_and_survives_preemption(lo
     assert len(outputs.pop((6, 0))) == 30 and outputs == expected and loop.counters.preemptions > 0
 
 
+def test_rows_share_a_mask_only_while_their_grammar_and_output_agree(loaded, monkeypatch):
+    _, _, loop, limits, _ = loaded
+    letters = Grammar(llguidance.LLMatcher.grammar_from_regex(r"No\. (a[0-3]|b[4-7]|7[ab])-(x|yy)"), (END,))
+    prompts, sampling = PROMPTS * 4, [under(grammar, temperature=3) for grammar in (letters, DIGITS, letters)] * 8
+    fill, counts = loop.grammars.masks, []
+    monkeypatch.setattr(loop.grammars, "masks", lambda matchers: counts.append(len(matchers)) or fill(matchers))
+    squeeze(loop, **vars(limits) | {"max_rows": 1})
+    alone, masks_alone = generate(loop, prompts, sampling), sum(counts)
+    for step_size in (12, 512):  # rows at different places in their outputs, then abreast
+        counts.clear()
+        squeeze(loop, max_rows=30, full_sizes=(step_size,))
+        assert generate(loop, prompts, sampling) == alone
+    assert sum(counts) < 0.7 * masks_alone
+
+
+def test_a_matcher_that_fails_fails_all_the_rows_that_share_its_mask(loaded, monkeypatch):
+    _, _, loop, limits, _ = loaded
+    squeeze(loop, **vars(limits))
+    fill = loop.grammars.masks
+    monkeypatch.setattr(loop.grammars, "masks", lambda matchers: fill([m for m in matchers if not m.consume_token(9)]))
+    outputs = generate(loop, PROMPTS, under(Grammar("start: /a*/", (END,))))
+    assert all("could not be followed" in output for output in outputs.values())
+
+
 def test_a_draft_head_changes_neither_constrained_rows_nor_those_beside_them(loaded):
     _, _, plain, limits, _ = loaded
     squeeze(plain, **vars(limits))
