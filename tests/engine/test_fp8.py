@@ -92,7 +92,7 @@ def test_a_published_checkpoint(tmp_path, strategy):
 def test_blocks_mean_what_they_do_to_transformers(tmp_path, monkeypatch, name):
     """Neither side rounds its activations."""
     monkeypatch.setattr("transformers.quantizers.quantizer_finegrained_fp8.is_accelerate_available", lambda: True)
-    monkeypatch.setattr(twins, "quantize", lambda x: Quantized(x, torch.ones(len(x), 1)))
+    monkeypatch.setattr(twins.layer, "quantize", lambda x: Quantized(x, torch.ones(len(x), 1)))
     (FAMILIES | FUSED)[name](tmp_path, **WHOLE_BLOCKS)
     save_quantized(tmp_path, "block")
     loop, plain = start(tmp_path, kv_tokens=99), FineGrainedFP8Config(dequantize=True)
