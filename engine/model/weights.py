@@ -47,8 +47,8 @@ class Weights:
             empty_layer(self.shape, kind, shape.hidden, like, partial(matrix, index))
             for index, kind in enumerate(shape.layer_types)
         ]
-        self.norm = torch.empty_like(self.layers[0].mlp_norm)
-        self.head = self.embedding if shape.tied else torch.empty_like(self.embedding)
+        self.norm = self.layers[0].mlp_norm.new_empty(shape.hidden)  # empty_like would import sympy on the meta device
+        self.head = self.embedding if shape.tied else like.new_empty(vocab, shape.hidden)
         self.has_head = True
 
     def count_most(self) -> int:

@@ -178,10 +178,10 @@ def test_the_engine_checks_the_head_before_its_own_weights_and_only_if_it_specul
     assert start(target[2], draft=str(target[2]), speculate=False, kv_tokens=100).device.drafter is None
 
 
-def test_a_start_with_a_head_imports_no_transformers(target):
+def test_a_start_with_a_head_imports_neither_transformers_nor_sympy(target):
     code = (
         "import sys; from batchgen.engine.start import EngineOptions, start_engine;"
         "loop = start_engine(EngineOptions(sys.argv[1], device='cpu', kv_tokens=100, draft=sys.argv[2]));"
-        "assert loop.device.drafter and 'transformers' not in sys.modules"
+        "assert loop.device.drafter and not {'transformers', 'sympy'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code, target[2], WRITTEN / "plain"], check=True, cwd=WRITTEN.parents[2])
