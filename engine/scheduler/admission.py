@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.constraints.guide import GrammarGuide
-from batchgen.engine.scheduler.radix import common_end
+from batchgen.engine.scheduler.radix import Node, common_end
 from batchgen.engine.scheduler.ragged import starts_of
 from batchgen.engine.scheduler.rows import Rows, Sample
 from batchgen.engine.scheduler.running import Running, run_length
@@ -28,6 +28,8 @@ class Admission:
         self._entries: list[Ints] = []  # their runs, in pieces
         self._filled: list[tuple[Ints, Ints]] = []  # slots, and the tokens that they now hold
         self._live = self._new_entries = 0  # of the table, counting theirs
+        self._path: list[Node] = []  # from the root to the newest of them
+        self._path_slots: list[Ints] = []
         self._newest_in_tree = 0
 
     def __len__(self) -> int:
@@ -53,17 +55,26 @@ class Admission:
         """
         running, leaf, entries = self._running, sample.leaf, self._entries
         header, in_tree = logit_edits(sample), leaf.end - repeat_last
-        entries += [header, *self._tree.acquire(leaf, self._filled)]
+        self._tree.acquire(leaf, self._filled)
+        if self._samples:
+            common, newest_in_tree = common_end(self._samples[-1].leaf, leaf), self._newest_in_tree
+        elif len(running.rows):
+            common, newest_in_tree = common_end(running.sample_at(-1).leaf, leaf), int(running.rows.in_tree[-1])
+        else:
+            common = newest_in_tree = 0
+        shared = min(common, newest_in_tree, in_tree)
+        # The nodes that it shares with the row before are not walked again.
+        while self._path and self._path[-1].end > common:
+            del self._path[-1], self._path_slots[-1]
+        for node in reversed(leaf.upward(self._path[-1].end if self._path else 0)):
+            self._path.append(node)
+            self._path_slots.append(node.slots)
+        entries.append(header)
+        entries += self._path_slots
         if repeat_last:
             entries[-1:] = entries[-1][:-1], self._tree.allocate(1)
             self._filled.append((entries[-1], leaf.tokens[-1:]))
         entries.append(NEXT_SLOT)
-        if self._samples:
-            shared = min(common_end(self._samples[-1].leaf, leaf), self._newest_in_tree, in_tree)
-        elif len(running.rows):
-            shared = min(common_end(running.sample_at(-1).leaf, leaf), int(running.rows.in_tree[-1]), in_tree)
-        else:
-            shared = 0
         capacity = len(header) + run_length(leaf.end, sample.prompt_length, sample.max_length)
         self._live, self._new_entries = self._live + capacity, self._new_entries + len(header) + leaf.end
         sample.serial, row, self._newest_in_tree = next(self._serials), running.free_rows.pop(), in_tree
@@ -94,4 +105,5 @@ class Admission:
             self._running.tokens.write(*map(np.concatenate, zip(*self._filled, strict=True)))
         self._running.rows.extend(rows)
         self._samples, self._placed, self._entries, self._filled = [], [], [], []
+        self._path, self._path_slots = [], []
         return rows.row.astype(np.int32), states

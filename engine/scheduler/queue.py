@@ -27,11 +27,14 @@ class Queue:
     def push(self, samples: list[Sample]) -> None:
         """Add samples that wait at one node and are equally long."""
         leaf, steps = samples[0].leaf, samples[0].max_length - samples[0].leaf.end
-        for node in leaf.upward():
+        node = leaf
+        while node.parent:
             rank = -steps - (CACHED if len(node.slots) else 0)
-            if node.parent and (not node.num_waiting or rank < node.rank):
-                node.rank = rank
-                heapq.heappush(node.parent.queue, (rank, next(self._arrivals), node.first))
+            if node.num_waiting and rank >= node.rank:
+                break
+            node.rank = rank
+            heapq.heappush(node.parent.queue, (rank, next(self._arrivals), node.first))
+            node = node.parent
         self._tree.want(leaf, len(samples))
         self._samples.setdefault(leaf, []).extend(reversed(samples))
         self.num_tokens += sum(map(_tokens_to_compute, samples))

@@ -26,17 +26,18 @@ class Node:
         self.slots = slots
         self.end: int = len(tokens) + (parent.end if parent else 0)
         self.children: dict[int, Node] = {}  # by first token
-        self.num_running = 0  # samples here and below
+        # The samples here, and the children with any below. Most changes then stop a node or two above the leaf.
+        self.num_running = 0
         self.num_waiting = 0
         self.rank = 0  # among its siblings; the lowest goes first
         self.queue: list[tuple[int, int, int]] = []  # a heap of the children's rank, arrival and first token
         if parent:
             parent.children[self.first] = self
 
-    def upward(self) -> list["Node"]:
-        """This node and its ancestors, without the root."""
+    def upward(self, beyond: int = 0) -> list["Node"]:
+        """This node and its ancestors, as far as they end beyond so many tokens. The root is never among them."""
         path, node = [], self
-        while node.parent:
+        while node.parent and node.end > beyond:
             path.append(node)
             node = node.parent
         return path
@@ -79,54 +80,67 @@ class RadixTree:
         return node, 0
 
     def want(self, leaf: Node, count: int) -> None:
-        """Count samples as waiting at this node. Every `insert` and `adopt` is followed by this, if only with 0."""
-        for node in leaf.upward():
-            node.num_waiting += count
-            if not node.num_waiting and not len(node.slots):
-                self._shorten(node, 0)
-            elif not node.num_running and len(node.slots):
+        """Count samples as waiting at this node. Every `insert` is followed by this or by `prune`."""
+        node, moved = leaf, False
+        while node.parent and (count or moved):
+            node.num_waiting, count = node.num_waiting + count, int(not node.num_waiting)
+            if moved := not node.num_running and len(node.slots) > 0:
                 self._mark_idle(node)
+            node = node.parent
+
+    def prune(self, leaf: Node) -> None:
+        """Drop the nodes up from here that hold nothing, and that nothing waits for."""
+        for node in leaf.upward():
+            if not len(node.slots):
+                self._shorten(node, 0)
 
     def cost_of(self, leaf: Node) -> tuple[int, int]:
         """The tokens that running this prompt would compute, and the available slots that it would take up."""
-        missing = taken = 0
-        for node in leaf.upward():
-            if node.num_running:
-                break
-            missing += len(node.tokens) - len(node.slots)
-            taken += len(node.tokens)
-        return missing, taken
+        node, cached = leaf, 0
+        while node.parent and not node.num_running:
+            node, cached = node.parent, cached + len(node.slots)
+        return leaf.end - node.end - cached, leaf.end - node.end
 
-    def acquire(self, leaf: Node, filled: list[tuple[Ints, Ints]]) -> list[Ints]:
+    def acquire(self, leaf: Node, filled: list[tuple[Ints, Ints]]) -> None:
         """Turn a waiting sample into a running one, giving a slot to each token that lacks one.
 
-        Returns the prompt's slots, node by node. The new ones, with their tokens, are added to `filled`.
+        The new slots, with their tokens, are added to `filled`.
         """
-        path = leaf.upward()[::-1]
-        for node in path:
-            if not node.num_running and len(node.slots):
+        node, started = leaf, []
+        while node.parent:
+            node.num_waiting -= 1
+            if node.num_waiting:
+                break
+            node = node.parent
+        node = leaf
+        while node.parent:
+            node.num_running += 1
+            if node.num_running > 1:
+                break
+            if len(node.slots):
                 del self._wanted[node]
                 self._num_idle_slots -= len(node.slots)
-            node.num_running += 1
-            node.num_waiting -= 1
-        for node in path:
+            started.append(node)
+            node = node.parent
+        for node in reversed(started):
             if (had := len(node.slots)) < len(node.tokens):
                 slots = self.allocate(len(node.tokens) - had)
                 filled.append((slots, node.tokens[had:]))
                 node.slots = np.concatenate([node.slots, slots]) if had else slots
-        return [node.slots for node in path]
 
     def release(self, leaf: Node, num_computed: int) -> None:
         """A sample stops running. Slots that it was given and never filled are freed."""
-        for node in leaf.upward():
+        node = leaf
+        while node.parent:
             node.num_running -= 1
             if node.num_running:
-                continue
+                break
             if node.end > num_computed:
                 self._shorten(node, max(0, num_computed - node.end + len(node.tokens)))
             if len(node.slots):
                 self._num_idle_slots += len(node.slots)
                 self._mark_idle(node)
+            node = node.parent
         while len(self._unwanted) > MAX_UNWANTED:
             self._evict(self._unwanted, self._num_idle_slots)
 
@@ -135,12 +149,7 @@ class RadixTree:
 
         Nothing is kept below a node that another running row holds, since that row may not have computed it yet.
         """
-        keeping = True
-        path = []
-        for node in leaf.upward():
-            if node is below:
-                break
-            path.append(node)
+        keeping, path = True, leaf.upward(below.end)
         for node in reversed(path):
             own, slots = slots[: len(node.tokens)], slots[len(node.tokens) :]
             keeping = keeping and not node.num_running
@@ -148,6 +157,9 @@ class RadixTree:
             if keeping and len(own) > len(node.slots):
                 self._num_idle_slots += len(own) - len(node.slots)
                 node.slots = np.concatenate([node.slots, own[len(node.slots) :]])
+        for node in path:
+            if not node.num_running and len(node.slots):
+                self._mark_idle(node)
 
     def allocate(self, count: int) -> Ints:
         """Take slots, evicting no more than it must. The caller has checked `num_available`."""
@@ -157,10 +169,10 @@ class RadixTree:
 
     def _evict(self, idle: OrderedDict[Node, None], most: int) -> None:
         node = next(iter(idle))
-        evicted = min(most, len(node.slots))
-        self._num_idle_slots -= evicted
-        self._shorten(node, len(node.slots) - evicted)
-        if not len(node.slots):
+        kept = max(len(node.slots) - most, 0)
+        self._num_idle_slots -= len(node.slots) - kept
+        self._shorten(node, kept)
+        if not kept:
             del idle[node]
 
     def _shorten(self, node: Node, num_slots: int) -> None:
@@ -179,7 +191,7 @@ class RadixTree:
     def _split(self, node: Node, at: int) -> Node:
         """Move a node's first tokens into a new parent. The lower half stays the object that samples point at."""
         upper = Node(node.parent, node.tokens[:at], node.slots[:at])
-        upper.num_running, upper.num_waiting = node.num_running, node.num_waiting
+        upper.num_running, upper.num_waiting = min(node.num_running, 1), min(node.num_waiting, 1)
         node.parent, node.tokens, node.slots = upper, node.tokens[at:], node.slots[at:]
         node.first = node.tokens.item(0)
         upper.children[node.first] = node

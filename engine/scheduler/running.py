@@ -72,7 +72,7 @@ class Running:
     def end(self, indices: Longs, to_cache: list[int]) -> None:
         """Slots are free at once: whatever reuses them is queued on the device behind the step that still has them."""
         for index in to_cache:
-            self.tree.want(self._hand_to_tree(index, int(self.rows.length[index]) - 1), 0)
+            self.tree.prune(self._hand_to_tree(index, int(self.rows.length[index]) - 1))
         self._release(indices, [self.samples[serial].leaf for serial in self.rows.serial[indices].tolist()])
 
     def preempt_newest(self, queue: Queue) -> None:

@@ -49,7 +49,7 @@ class Snapshots:
                 continue
             # Even if nothing waits, rows have parted at a branch before, and a conversation goes on from its end.
             likely = len(node.children) > 1 or (not below and sample.sampling.cache_output)
-            saved = max(node.num_waiting - (below.num_waiting if below else 0), likely) * self._spared_by(node)
+            saved = max(node.num_waiting - bool(below and below.num_waiting), likely) * self._spared_by(node)
             if level == NUM_LEVELS - 1:
                 self._missed += saved
             elif saved >= WORTH_A_SNAPSHOT and (target := self._take(node, saved)):

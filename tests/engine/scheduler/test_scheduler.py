@@ -1,6 +1,7 @@
 """Seeded random jobs on a two-word vocabulary, where prompts and outputs collide all the time."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -80,6 +81,12 @@ def check_slots(scheduler):
     private = [running.slots_of(i)[running.rows.in_tree[i] :] for i in range(len(running.rows))]
     owned = np.concatenate([scheduler.tree.pool.free, *(node.slots for node in nodes), *private])
     assert sorted(owned) == list(range(1, scheduler.limits.num_slots + 1))
+    at = Counter(sample.leaf for sample in running.samples.values())
+    for node in nodes[1:]:
+        below = node.children.values()
+        assert node.num_running == at[node] + sum(child.num_running > 0 for child in below)
+        assert node.num_waiting >= sum(child.num_waiting > 0 for child in below)
+        assert len(node.slots) == len(node.tokens) or not any(len(child.slots) for child in below)
     idle = sum(len(node.slots) for node in nodes if not node.num_running)
     assert scheduler.tree.num_available == scheduler.tree.pool.num_free + idle
     assert all(len(node.slots) or node.num_waiting for node in nodes[1:]), "a node has outlived its use"
