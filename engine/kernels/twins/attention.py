@@ -69,8 +69,10 @@ def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, t
         scores = (scores / heads.cap).tanh() * heads.cap if heads.cap else scores
         back = positions[:, :, None] - keys[:, None]
         hidden = (back < 0) | (back >= (heads.window or math.inf)) | (keys >= end)[:, None]
-        log_sums = scores.masked_fill_(hidden[:, None, :, None], -math.inf).logsumexp(-1, keepdim=True)
-        out = ((scores - log_sums.clamp(min=-1e30)).exp().flatten(2, 3) @ v).view(queries.shape)
+        weights = scores.masked_fill_(hidden[:, None, :, None], -1e30).softmax(-1)
+        log_sums = scores.amax(-1) - weights.amax(-1).log()
+        weights = weights.masked_fill_(hidden[:, None, :, None], 0) if heads.window else weights
+        out = (weights.flatten(2, 3) @ v).view(queries.shape)
         at = torch.where(part == OWN_PART, tokens, batch.first_parts[tokens] + part)
         parts.values[at] = out.transpose(1, 2).flatten(2, 3).to(parts.values.dtype)
         parts.log_sums[at] = log_sums.transpose(1, 2).flatten(2) / math.log(2)

@@ -40,11 +40,11 @@ def product(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """[tokens, depth] by [width, depth] to [tokens, width]. If the weight is in FP8, so is x, or it becomes so."""
     if isinstance(weight, Tensor):
         assert isinstance(x, Tensor)
-        # On AMD's processors oneDNN is twice as fast as MKL, which torch would choose.
-        in_onednn = (
-            x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and torch.backends.mkldnn.is_available()
-        )
-        return F.linear(x.to_mkldnn(), weight, bias).to_dense() if in_onednn else F.linear(x, weight, bias)
+        in_training = x.requires_grad or weight.requires_grad
+        if x.is_cpu and x.dtype == torch.float32 and not in_training and torch.backends.mkldnn.is_available():
+            # oneDNN's, as torch.compile calls it. On AMD's processors it is twice as fast as F.linear's MKL.
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+        return F.linear(x, weight, bias)
     x = quantize(x) if isinstance(x, Tensor) else x
     return F.linear(dequantize(x), dequantize(weight), None if bias is None else bias.float()).to(x.dtype)
 
