@@ -19,6 +19,7 @@ from batchgen.jobs.report_commands import export, status
 from batchgen.jobs.signals import Stop, run_until_stopped
 from batchgen.jobs.train_draft import train_draft
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater
+from batchgen.pipeline.no_pandas import hide_pandas
 
 if TYPE_CHECKING:
     from batchgen.jobs.worker import StartEngine
@@ -30,14 +31,6 @@ _OBJECTS_PER_COLLECTION = 100_000
 class _Launch:
     started: float  # on the monotonic clock
     start_engine: "StartEngine | None"
-
-
-class _NoPandas:
-    """Arrow imports pandas wherever it finds it, which takes longer than the rest of a run with nothing to do."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("batchgen's command line does without pandas", name=name)
 
 
 @click.group(commands=[status, export, train_draft], context_settings={"help_option_names": ["-h", "--help"]})
@@ -155,7 +148,7 @@ def exit_code(arguments: Sequence[str], start_engine: "StartEngine | None" = Non
 
 def main(start_engine: "StartEngine | None" = None) -> NoReturn:
     if sys.argv[1:2] != [train_draft.name]:  # it imports transformers, which takes the refusal for a failure
-        sys.meta_path.insert(0, _NoPandas())
+        hide_pandas()
     # Rows live for seconds and form no cycles. By default the collector would walk over them again and again.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if isinstance(sys.stdout, io.TextIOWrapper):

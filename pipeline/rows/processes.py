@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 
 from batchgen.pipeline.channel import Channel
+from batchgen.pipeline.no_pandas import hide_pandas, is_pandas_hidden
 from batchgen.pipeline.processes import start_process
 from batchgen.pipeline.rows.maker import RowMaker
 from batchgen.pipeline.rows.row import Row
@@ -43,19 +44,29 @@ def make_rows(
         for selection in selections:
             while busy and not idle:
                 yield oldest()
-            if idle:
+            if idle and (message := _pickled(selection)):
                 busy.append((process := idle.popleft(), selection))
                 with contextlib.suppress(ConnectionError):  # `oldest` finds it dead
-                    process.channel.send(selection)
+                    process.channel.send_pickled(message)
             else:
+                while busy:
+                    yield oldest()
                 yield selection, maker.make(selection)
             if wanted and rows_left() > _WORTH_STARTING:
-                recipe = pickle.dumps(maker)  # with the tokenizer, which it has loaded by now
-                for _ in range(wanted):
-                    processes.callback(_Process(recipe, idle).close)
+                if recipe := _pickled(maker):  # with the tokenizer, which it has loaded by now
+                    with contextlib.suppress(OSError):  # a limit on processes, open files or memory
+                        for _ in range(wanted):
+                            processes.callback(_Process(recipe, idle).close)
                 wanted = 0
         while busy:
             yield oldest()
+
+
+def _pickled(value: object) -> bytes | None:
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception:  # JSON that is nested too deeply, or an object of a caller's own class
+        return None
 
 
 def _process_count() -> int:
@@ -68,9 +79,10 @@ class _Process:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         with theirs:
+            arguments = str(theirs.fileno()), "hidden" if is_pandas_hidden() else ""
             # It need not say why it fails: the job's own process then does its work, and meets the same cause.
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            self._process = start_process(__name__, str(theirs.fileno()), pass_fds=[theirs.fileno()], **quiet)
+            self._process = start_process(__name__, *arguments, pass_fds=[theirs.fileno()], **quiet)
         self._starting = threading.Thread(target=self._start, args=(recipe, idle), daemon=True)
         self._starting.start()
 
@@ -87,8 +99,10 @@ class _Process:
             idle.append(self)
 
 
-def main(descriptor: str) -> None:
+def main(descriptor: str, pandas: str) -> None:
     """Ends with an `EOFError` once the job has gone."""
+    if pandas == "hidden":  # or Arrow would give times as pandas' objects, which the job's process cannot unpickle
+        hide_pandas()
     channel = Channel(socket.socket(fileno=int(descriptor)))
     maker = channel.receive()
     channel.send("ready")
