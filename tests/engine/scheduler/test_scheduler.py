@@ -87,6 +87,9 @@ def check_slots(scheduler):
         assert node.num_running == at[node] + sum(child.num_running > 0 for child in below)
         assert node.num_waiting >= sum(child.num_waiting > 0 for child in below)
         assert len(node.slots) == len(node.tokens) or not any(len(child.slots) for child in below)
+    evicted = [*scheduler.tree._unwanted, *scheduler.tree._wanted]
+    assert Counter(evicted) == Counter(node for node in nodes if len(node.slots) and not node.num_running)
+    assert not any(node.parent in evicted[:at] for at, node in enumerate(evicted)), "a parent would go before its child"
     idle = sum(len(node.slots) for node in nodes if not node.num_running)
     assert scheduler.tree.num_available == scheduler.tree.pool.num_free + idle
     assert all(len(node.slots) or node.num_waiting for node in nodes[1:]), "a node has outlived its use"
