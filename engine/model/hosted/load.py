@@ -32,7 +32,9 @@ def load_hosted(options: EngineOptions, device: torch.device, dtype: torch.dtype
         check_config(config)
         context = choose_context(config.get_text_config(), options.max_context)
         halves = Halves(build_skeleton(config, dtype))
-        check_room(sum(weight.numel() for weight in halves.decoder.parameters()), device, dtype, in_fp8)
+        check_room(
+            sum(weight.numel() for weight in halves.decoder.parameters()), device, dtype, in_fp8, can_split=False
+        )
         linears = set_aside_linears(halves) if in_fp8 else {}
         allocate(halves.model, device)
         fix_rope(halves.decoder, context)
