@@ -100,18 +100,19 @@ def test_sharded_weights_load(tmp_path):
     assert generate(start(tmp_path / "sharded"), [[5, 6]], Sampling(5))[0, 0] == greedy(model, [5, 6], 5)
 
 
+@pytest.mark.parametrize(("family", "norm"), [("llama", "norm.weight"), ("olmo2", "model.norm.weight")])
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors: tensors.pop("model.norm.weight"), "lack 1 tensors, such as norm.weight"),
+        (lambda tensors: tensors.pop("model.norm.weight"), "lack 1 tensors, such as {}"),
         (lambda tensors: tensors.update(extra=torch.ones(1)), "holds the tensor extra"),
-        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}), r"norm.weight is \[1\]"),
+        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}), r"{} is \[1\]"),
     ],
 )
-def test_weights_that_do_not_fit_are_refused(tmp_path, edit, message):
-    save_tiny_model(tmp_path)
+def test_weights_that_do_not_fit_are_refused(tmp_path, family, norm, edit, message):
+    save_tiny_model(tmp_path, family)
     edit_weights(tmp_path, edit)
-    with pytest.raises(EngineError, match=message):
+    with pytest.raises(EngineError, match=message.format(norm)):
         start(tmp_path)
 
 

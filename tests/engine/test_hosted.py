@@ -119,21 +119,6 @@ def test_weights_are_replaced_in_place_or_not_at_all(tmp_path):
     assert loop.device.model.embedding.data_ptr() == address
 
 
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda tensors: tensors.pop("model.norm.weight"), "lack 1 tensors, such as model.norm.weight"),
-        (lambda tensors: tensors.update(extra=torch.ones(1)), "holds the tensor extra"),
-        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}), r"model.norm.weight is \[1\]"),
-    ],
-)
-def test_weights_that_do_not_fit_are_refused(tmp_path, edit, message):
-    FAMILIES["olmo2"](tmp_path)
-    edit_weights(tmp_path, edit)
-    with pytest.raises(EngineError, match=message):
-        start(tmp_path)
-
-
 def test_a_checkpoint_without_its_head_embeds(tmp_path):
     body = FAMILIES["olmo2"](tmp_path / "whole").model
     body.save_pretrained(tmp_path / "body")
