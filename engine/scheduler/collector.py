@@ -9,7 +9,7 @@ from batchgen.engine.scheduler.guidance import Guidance
 from batchgen.engine.scheduler.outbox import Outbox
 from batchgen.engine.scheduler.planner import Planner
 from batchgen.engine.scheduler.ragged import expand
-from batchgen.engine.scheduler.rows import Sample, Ticket
+from batchgen.engine.scheduler.rows import Guided, Sample, Ticket
 from batchgen.engine.scheduler.running import Running
 from batchgen.engine.step import NOT_FINITE, Limits, Longs, Outcome
 
@@ -80,8 +80,8 @@ class Collector:
             every = np.maximum(REPORT_EVERY, (1 << np.frexp(outputs)[1]) // 32)
             due = (rows.watched[at] > 0) & (outputs % every < gained)
             reported = np.setdiff1d(at[due], list(endings))
-            for row, output in zip(reported.tolist(), running.outputs_of(reported), strict=True):
-                self._outbox.add(running.sample_at(row), Finish.RUNNING, output)
+            finishes = [Finish.RUNNING.value] * len(reported)
+            self._outbox.add(running.samples_at(reported), finishes, running.outputs_of(reported))
         if endings:
             self._end(endings)
 
@@ -110,28 +110,26 @@ class Collector:
     def _end(self, endings: Endings) -> None:
         running, rows = self._running, self._running.rows
         at = np.array(list(endings))
-        stopped, to_cache, free = [], [], []
-        ended = zip(endings.items(), rows.serial[at].tolist(), running.outputs_of(at), strict=True)
-        for (row, ending), serial, output in ended:
-            sample = running.samples[serial]
+        for row in at[(rows.watched[at] > 0) | (rows.max_length[at] == self._limits.num_slots - 1)].tolist():
+            sample = running.sample_at(row)
             self.watched.pop((sample.request_id, sample.number), None)
-            if ending == Finish.LENGTH:
-                ending = Finish.STOP if sample.stopped else self._out_of_memory(sample) or ending
-            if isinstance(ending, str):
-                self._outbox.fail(sample.request_id, sample.number, ending)
-            else:
-                self._outbox.add(
-                    sample, ending, output, None if sample.sampling.logprobs is None else running.logprobs_of(row)
-                )
-                if not sample.guide:
-                    free.append(row)
-                if sample.sampling.cache_output:
-                    to_cache.append(row)
-            stopped.append(ending == Finish.STOP)
-        if self._limits.speculate and free:
-            self._planner.finished += running.outputs_of(np.array(free), lead=PROMPT_LEAD)
+            if endings[row] == Finish.LENGTH:
+                endings[row] = Finish.STOP if sample.stopped else self._out_of_memory(sample) or Finish.LENGTH
+        finishes = np.array([Finish.ERROR if isinstance(ending, str) else ending for ending in endings.values()], int)
+        for row in at[finishes == Finish.ERROR].tolist():
+            sample = running.sample_at(row)
+            self._outbox.fail(sample.request_id, sample.number, str(endings[row]))
+
+        done = at[finishes != Finish.ERROR]
+        samples = running.samples_at(done)
+        logprobs = list(map(running.logprobs_of, done.tolist())) if rows.logprobs[done].any() else ()
+        self._outbox.add(samples, finishes[finishes != Finish.ERROR].tolist(), running.outputs_of(done), logprobs)
+        if self._limits.speculate:
+            self._planner.finished.append(running.outputs_of(done[rows.guided[done] == Guided.NO], PROMPT_LEAD)[0])
         can_stop = rows.can_stop[at] > 0
-        self._planner.forecast.observe((rows.length - rows.prompt_length)[at][can_stop], np.array(stopped)[can_stop])
+        stopped = finishes[can_stop] == Finish.STOP
+        self._planner.forecast.observe((rows.length - rows.prompt_length)[at][can_stop], stopped)
+        to_cache = [row for row, sample in zip(done.tolist(), samples, strict=True) if sample.sampling.cache_output]
         running.end(at, to_cache)
 
     def _out_of_memory(self, sample: Sample) -> str | None:

@@ -112,5 +112,4 @@ class Guidance:
         self._num_courses += len(at)
 
     def _guides(self, at: Longs) -> list[Guide]:
-        samples = self._running.samples
-        return [samples[serial].guide for serial in self._running.rows.serial[at].tolist()]  # type: ignore[misc]
+        return [sample.guide for sample in self._running.samples_at(at)]  # type: ignore[misc]

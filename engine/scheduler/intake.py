@@ -8,10 +8,9 @@ from batchgen.engine.constraints.guide import Guide
 from batchgen.engine.request import Counters, Requests, Sampling
 from batchgen.engine.scheduler.outbox import Outbox
 from batchgen.engine.scheduler.radix import RadixTree
-from batchgen.engine.scheduler.ragged import common_length
 from batchgen.engine.scheduler.rows import Sample
-from batchgen.engine.scheduler.slots import NO_SLOTS
-from batchgen.engine.step import Ints, Limits
+from batchgen.engine.scheduler.runs import Run, to_run
+from batchgen.engine.step import Limits
 
 REQUESTS_PER_STEP = 1024  # about 10 ms, so that the device has work while a large batch enters the tree
 
@@ -22,21 +21,20 @@ class Intake:
         self._limits = limits
         self._outbox = outbox
         self._counters = counters
-        self._pending: deque[tuple[int, int, Ints, Sampling, Sequence[int]]] = deque()  # as `_samples` takes them
-        self._latest = NO_SLOTS, tree.root  # prompt, and its node
+        self._pending: deque[tuple[int, int, Run, Sampling, Sequence[int]]] = deque()  # as `_samples` takes them
         self._max_held = limits.num_slots - 1  # a repeated last token takes a second slot
 
     def __bool__(self) -> bool:
         return bool(self._pending)
 
     def add(self, requests: Requests) -> None:
-        prompts = (requests.tokens[start:end] for start, end in pairwise(requests.offsets.tolist()))
+        tokens = to_run(requests.tokens)
+        prompts = [tokens[start:end] for start, end in pairwise(requests.offsets.tolist())]
         names = requests.ids.tolist(), requests.seeds.tolist()
         self._pending.extend(zip(*names, prompts, requests.sampling, requests.samples, strict=True))
 
     def take(self) -> Iterator[list[Sample]]:
         """The samples of each of the next requests. The caller queues them before it asks for more."""
-        self._latest = NO_SLOTS, self._tree.root  # any earlier one may have left the tree
         for _ in range(min(REQUESTS_PER_STEP, len(self._pending))):
             request_id, seed, prompt, sampling, numbers = self._pending.popleft()
             if error := self._refusal(len(prompt), sampling):
@@ -46,20 +44,15 @@ class Intake:
                 yield self._samples(request_id, seed, prompt, sampling, numbers)
 
     def _samples(
-        self, request_id: int, seed: int, prompt: Ints, sampling: Sampling, numbers: Sequence[int]
+        self, request_id: int, seed: int, prompt: Run, sampling: Sampling, numbers: Sequence[int]
     ) -> list[Sample]:
         forced: Sequence[Sequence[int]] = sampling.forced
         if sampling.pooling:
             # A token's final state exists only where a row draws. So the tokens to be pooled come as a forced output,
             # and one more draw, of any token, reaches the last of them.
             first = len(prompt) if sampling.pooling == "last" else 1
-            prompt, forced = prompt[:first], [[*prompt[first:].tolist(), 0]] * (max(numbers) + 1)
-        # Prompts come sorted as a rule, so the way from the one before is shorter than that from the root.
-        common, below = common_length(prompt, self._latest[0]), self._latest[1]
-        while below.parent and below.end > common:
-            below = below.parent
-        leaf, new_tokens = self._tree.insert(prompt[below.end :], below)
-        self._latest = prompt, leaf
+            prompt, forced = prompt[:first], [[*prompt[first:], 0]] * (max(numbers) + 1)
+        leaf, new_tokens = self._tree.insert(prompt)
         max_length = min(len(prompt) + sampling.max_tokens, self._limits.max_context, self._max_held)
         samples = [Sample(request_id, int(n), seed, sampling, leaf, len(prompt), max_length) for n in numbers]
         samples[0].new_tokens = new_tokens

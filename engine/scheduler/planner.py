@@ -119,7 +119,7 @@ class Planner:
         self.forecast.begin_step(rows)
         # A given output is prompt that comes a step later. More than a step's worth would make all such rows crawl.
         owed = int(((rows.max_length - rows.allocated) * rows.given).sum())
-        admission, index = self._admission, len(rows)
+        admission, first, index = self._admission, len(rows), len(rows)
         while self._queue and budget >= 0 and draws_left and owed < self._limits.full_sizes[-1]:
             sample = self._queue.peek()
             leaf = sample.leaf
@@ -128,9 +128,9 @@ class Planner:
             slots, age, steps = taken + repeat_last, leaf.end - sample.prompt_length, sample.max_length - leaf.end
             if not (
                 (budget or leaf is fresh)
-                and slots + len(admission) < self._tree.num_available
+                and slots + index - first < self._tree.num_available
                 and (not snapshots or snapshots.has_room)
-                and admission.has_room(sample)
+                and (capacity := admission.capacity_for(sample))
                 and self.forecast.reserve(slots, age, steps, sample.can_stop)
             ):
                 break
@@ -140,7 +140,7 @@ class Planner:
             sample.num_cached = leaf.end - missing
             start, state = snapshots.find(sample) if snapshots else (sample.num_cached - repeat_last, 0)
             unfed = leaf.end - start
-            own, fed[index] = admission.start(sample, unfed, repeat_last), min(unfed, budget)
+            own, fed[index] = admission.start(sample, capacity, unfed, repeat_last), min(unfed, budget)
             if snapshots:
                 snapshots.feed(index, own, sample, start, fed[index], state)
             index += 1

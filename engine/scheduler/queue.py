@@ -29,7 +29,7 @@ class Queue:
         leaf, steps = samples[0].leaf, samples[0].max_length - samples[0].leaf.end
         node = leaf
         while node.parent:
-            rank = -steps - (CACHED if len(node.slots) else 0)
+            rank = -steps - (CACHED if node.slots else 0)
             if node.num_waiting and rank >= node.rank:
                 break
             node.rank = rank

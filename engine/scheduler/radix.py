@@ -5,13 +5,11 @@ Waiting prompts are in the tree too, so it knows which cached tokens will be wan
 
 from collections import OrderedDict
 
-import numpy as np
-
-from batchgen.engine.scheduler.ragged import common_length
-from batchgen.engine.scheduler.slots import NO_SLOTS, SlotPool
-from batchgen.engine.step import Ints
+from batchgen.engine.scheduler.runs import Run, common_length, new_run
+from batchgen.engine.scheduler.slots import SlotPool
 
 MAX_UNWANTED = 1 << 16  # nodes; with millions, each of Python's full garbage collections would stall the GPU
+EMPTY = new_run()  # nodes can share it, since their runs are only ever replaced
 
 
 class Node:
@@ -19,10 +17,10 @@ class Node:
 
     __slots__ = ("children", "end", "first", "num_running", "num_waiting", "parent", "queue", "rank", "slots", "tokens")
 
-    def __init__(self, parent: "Node | None", tokens: Ints, slots: Ints = NO_SLOTS) -> None:
+    def __init__(self, parent: "Node | None", tokens: Run, slots: Run = EMPTY) -> None:
         self.parent = parent
         self.tokens = tokens
-        self.first: int = tokens.item(0) if parent else -1
+        self.first = tokens[0] if parent else -1
         self.slots = slots
         self.end: int = len(tokens) + (parent.end if parent else 0)
         self.children: dict[int, Node] = {}  # by first token
@@ -55,7 +53,7 @@ def common_end(a: Node, b: Node) -> int:
 
 class RadixTree:
     def __init__(self, num_slots: int) -> None:
-        self.root = Node(None, NO_SLOTS)
+        self.root = Node(None, EMPTY)
         self.pool = SlotPool(num_slots)
         # Nodes with slots that no running row reads, oldest first, which puts children before their parents.
         self._unwanted: OrderedDict[Node, None] = OrderedDict()
@@ -67,31 +65,30 @@ class RadixTree:
         """Slots that are free or that eviction would free."""
         return self.pool.num_free + self._num_idle_slots
 
-    def insert(self, tokens: Ints, below: Node) -> tuple[Node, int]:
-        """Return the node at which `tokens`, continuing from `below`, end, and how many are new to the tree."""
-        node = below
-        while len(tokens):
-            child = node.children.get(tokens.item(0))
+    def insert(self, tokens: Run) -> tuple[Node, int]:
+        """Return the node at which the tokens end, and how many are new to the tree."""
+        node, length = self.root, len(tokens)
+        while (start := node.end) < length:
+            child = node.children.get(tokens[start])
             if child is None:
-                return Node(node, tokens.copy()), len(tokens)  # a view would keep the whole batch alive
-            common = common_length(child.tokens, tokens)
-            node = child if common == len(child.tokens) else self._split(child, common)
-            tokens = tokens[common:]
+                return Node(node, tokens[start:]), length - start
+            piece = tokens[start : child.end]
+            node = child if piece == child.tokens else self._split(child, common_length(piece, child.tokens))
         return node, 0
 
     def want(self, leaf: Node, count: int) -> None:
         """Count samples as waiting at this node. Every `insert` is followed by this or by `prune`."""
         node, moved = leaf, False
         while node.parent and (count or moved):
-            node.num_waiting, count = node.num_waiting + count, int(not node.num_waiting)
-            if moved := not node.num_running and len(node.slots) > 0:
+            node.num_waiting, count = node.num_waiting + count, not node.num_waiting
+            if moved := not node.num_running and bool(node.slots):
                 self._mark_idle(node)
             node = node.parent
 
     def prune(self, leaf: Node) -> None:
         """Drop the nodes up from here that hold nothing, and that nothing waits for."""
         for node in leaf.upward():
-            if not len(node.slots):
+            if not node.slots:
                 self._shorten(node, 0)
 
     def cost_of(self, leaf: Node) -> tuple[int, int]:
@@ -101,10 +98,10 @@ class RadixTree:
             node, cached = node.parent, cached + len(node.slots)
         return leaf.end - node.end - cached, leaf.end - node.end
 
-    def acquire(self, leaf: Node, filled: list[tuple[Ints, Ints]]) -> None:
+    def acquire(self, leaf: Node, new_slots: Run, new_tokens: Run) -> None:
         """Turn a waiting sample into a running one, giving a slot to each token that lacks one.
 
-        The new slots, with their tokens, are added to `filled`.
+        Those slots and tokens are added to the two runs.
         """
         node, started = leaf, []
         while node.parent:
@@ -117,7 +114,7 @@ class RadixTree:
             node.num_running += 1
             if node.num_running > 1:
                 break
-            if len(node.slots):
+            if node.slots:
                 del self._wanted[node]
                 self._num_idle_slots -= len(node.slots)
             started.append(node)
@@ -125,8 +122,9 @@ class RadixTree:
         for node in reversed(started):
             if (had := len(node.slots)) < len(node.tokens):
                 slots = self.allocate(len(node.tokens) - had)
-                filled.append((slots, node.tokens[had:]))
-                node.slots = np.concatenate([node.slots, slots]) if had else slots
+                new_slots += slots
+                new_tokens += node.tokens[had:] if had else node.tokens
+                node.slots = node.slots + slots if had else slots
 
     def release(self, leaf: Node, num_computed: int) -> None:
         """A sample stops running. Slots that it was given and never filled are freed."""
@@ -137,14 +135,14 @@ class RadixTree:
                 break
             if node.end > num_computed:
                 self._shorten(node, max(0, num_computed - node.end + len(node.tokens)))
-            if len(node.slots):
+            if node.slots:
                 self._num_idle_slots += len(node.slots)
-                self._mark_idle(node)
+                (self._wanted if node.num_waiting else self._unwanted)[node] = None
             node = node.parent
         while len(self._unwanted) > MAX_UNWANTED:
             self._evict(self._unwanted, self._num_idle_slots)
 
-    def adopt(self, leaf: Node, below: Node, slots: Ints) -> None:
+    def adopt(self, leaf: Node, below: Node, slots: Run) -> None:
         """Keep a running row's computed tokens from `below` to `leaf`, unless they are cached.
 
         Nothing is kept below a node that another running row holds, since that row may not have computed it yet.
@@ -156,12 +154,12 @@ class RadixTree:
             self.pool.give(own[: len(node.slots)] if keeping else own)
             if keeping and len(own) > len(node.slots):
                 self._num_idle_slots += len(own) - len(node.slots)
-                node.slots = np.concatenate([node.slots, own[len(node.slots) :]])
+                node.slots = node.slots + own[len(node.slots) :]
         for node in path:
-            if not node.num_running and len(node.slots):
+            if not node.num_running and node.slots:
                 self._mark_idle(node)
 
-    def allocate(self, count: int) -> Ints:
+    def allocate(self, count: int) -> Run:
         """Take slots, evicting no more than it must. The caller has checked `num_available`."""
         while (short := count - self.pool.num_free) > 0:
             self._evict(self._unwanted or self._wanted, short)
@@ -169,7 +167,7 @@ class RadixTree:
 
     def _evict(self, idle: OrderedDict[Node, None], most: int) -> None:
         node = next(iter(idle))
-        kept = max(len(node.slots) - most, 0)
+        kept = len(node.slots) - most if len(node.slots) > most else 0
         self._num_idle_slots -= len(node.slots) - kept
         self._shorten(node, kept)
         if not kept:
@@ -177,9 +175,13 @@ class RadixTree:
 
     def _shorten(self, node: Node, num_slots: int) -> None:
         """A node that is left with no slots leaves the tree, unless a sample waits for it."""
-        self.pool.give(node.slots[num_slots:])
-        node.slots = node.slots[:num_slots]
-        if not num_slots and not node.num_waiting and node.parent:
+        if num_slots:
+            self.pool.give(node.slots[num_slots:])
+            node.slots = node.slots[:num_slots]
+            return
+        self.pool.give(node.slots)
+        node.slots = EMPTY
+        if not node.num_waiting and node.parent:
             del node.parent.children[node.first]
 
     def _mark_idle(self, node: Node) -> None:
@@ -191,12 +193,12 @@ class RadixTree:
     def _split(self, node: Node, at: int) -> Node:
         """Move a node's first tokens into a new parent. The lower half stays the object that samples point at."""
         upper = Node(node.parent, node.tokens[:at], node.slots[:at])
-        upper.num_running, upper.num_waiting = min(node.num_running, 1), min(node.num_waiting, 1)
+        upper.num_running, upper.num_waiting = node.num_running > 0, node.num_waiting > 0
         node.parent, node.tokens, node.slots = upper, node.tokens[at:], node.slots[at:]
-        node.first = node.tokens.item(0)
+        node.first = node.tokens[0]
         upper.children[node.first] = node
         upper.rank, upper.queue = node.rank, [(node.rank, 0, node.first)]
-        if not len(node.slots):
+        if not node.slots:
             self._unwanted.pop(node, None)
             self._wanted.pop(node, None)
             if not node.num_waiting:

@@ -17,12 +17,6 @@ def expand(counts: Longs) -> tuple[Longs, Longs]:
     return runs, np.arange(len(runs)) - starts_of(counts)[runs]
 
 
-def common_length(a: Ints, b: Ints) -> int:
-    size = min(len(a), len(b))
-    a, b = a[:size], b[:size]
-    return size if a.tobytes() == b.tobytes() else int((a != b).argmax())  # bytes compare several times as fast
-
-
 def pack(*columns: Longs | NDArray[np.bool_] | int) -> Ints:
     """[length of the first column, columns]"""
     packed = np.empty((np.size(columns[0]), len(columns)), np.int32)

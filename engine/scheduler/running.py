@@ -1,7 +1,5 @@
 """The running rows and the memory they hold: growing, ending and preempting them."""
 
-from itertools import pairwise
-
 import numpy as np
 
 from batchgen.engine.request import Logprobs
@@ -10,6 +8,7 @@ from batchgen.engine.scheduler.radix import Node, RadixTree
 from batchgen.engine.scheduler.ragged import expand
 from batchgen.engine.scheduler.records import Records
 from batchgen.engine.scheduler.rows import Rows, Sample
+from batchgen.engine.scheduler.runs import to_ints, to_run
 from batchgen.engine.scheduler.slots import Mirror, Table
 from batchgen.engine.step import Ints, Limits, Longs
 
@@ -20,27 +19,34 @@ class Running:
     def __init__(self, tree: RadixTree, limits: Limits) -> None:
         self.tree = tree
         self.rows = Rows.none()
-        self.samples: dict[int, Sample] = {}  # by serial, also those that `rows` has yet to take in
+        self.samples: dict[int, Sample] = {}  # by serial
         self.table = Table(limits.table_size)
         self.tokens = Mirror(limits.num_slots + 1)  # by slot
         self.records = Records(limits.num_slots)
         self.matchers = np.empty(limits.max_rows + 1, object)  # by device row, of those with a grammar
         self.free_rows = list(range(limits.max_rows, 0, -1))
 
+    def add(self, samples: list[Sample], rows: Rows) -> None:
+        for sample, serial in zip(samples, rows.serial.tolist(), strict=True):
+            sample.serial, self.samples[serial] = serial, sample
+        self.rows.extend(rows)
+
     def sample_at(self, index: int) -> Sample:
         return self.samples[int(self.rows.serial[index])]
+
+    def samples_at(self, indices: Longs) -> list[Sample]:
+        return [self.samples[serial] for serial in self.rows.serial[indices].tolist()]
 
     def slots_of(self, index: int) -> Ints:
         start = self.rows.table[index]
         return self.table.values[start : start + self.rows.allocated[index]]
 
-    def outputs_of(self, indices: Longs, lead: int = 0) -> list[Ints]:
-        """With up to `lead` of the prompt's last tokens."""
+    def outputs_of(self, indices: Longs, lead: int = 0) -> tuple[Ints, Longs]:
+        """End to end, and their lengths. Each starts with up to `lead` of the prompt's last tokens."""
         starts = np.maximum(self.rows.prompt_length[indices] - lead, 0)
         counts = self.rows.length[indices] - starts
         index, place = expand(counts)
-        tokens = self.tokens.values[self.table.values[(self.rows.table[indices] + starts)[index] + place]]
-        return [tokens[start:end] for start, end in pairwise([0, *counts.cumsum().tolist()])]
+        return self.tokens.values[self.table.values[(self.rows.table[indices] + starts)[index] + place]], counts
 
     def logprobs_of(self, index: int) -> Logprobs | None:
         sample = self.sample_at(index)
@@ -66,14 +72,14 @@ class Running:
             self.table.write(np.arange(start, start + len(entries)), entries)
             rows.table[full], rows.capacity[full] = start + header, capacity
         index, place = expand(extra)
-        self.table.write((rows.table + rows.allocated)[index] + place, self.tree.allocate(len(index)))
+        self.table.write((rows.table + rows.allocated)[index] + place, to_ints(self.tree.allocate(len(index))))
         rows.allocated += extra
 
     def end(self, indices: Longs, to_cache: list[int]) -> None:
         """Slots are free at once: whatever reuses them is queued on the device behind the step that still has them."""
         for index in to_cache:
             self.tree.prune(self._hand_to_tree(index, int(self.rows.length[index]) - 1))
-        self._release(indices, [self.samples[serial].leaf for serial in self.rows.serial[indices].tolist()])
+        self._release(indices, [sample.leaf for sample in self.samples_at(indices)])
 
     def preempt_newest(self, queue: Queue) -> None:
         """Send the newest row back to wait. What it has computed stays in the tree until that memory is wanted."""
@@ -85,8 +91,8 @@ class Running:
 
     def _hand_to_tree(self, index: int, end: int) -> Node:
         """Put a row's tokens up to `end` in the tree, with the slots of those computed, and free its other slots."""
-        rows, slots, old_leaf = self.rows, self.slots_of(index), self.sample_at(index).leaf
-        leaf, _ = self.tree.insert(self.tokens.values[slots[old_leaf.end : end]], old_leaf)
+        rows, slots, old_leaf = self.rows, to_run(self.slots_of(index)), self.sample_at(index).leaf
+        leaf, _ = self.tree.insert(to_run(self.tokens.values[self.slots_of(index)[:end]]))
         computed = max(rows.length[index] - 1, old_leaf.end)
         self.tree.adopt(leaf, old_leaf, slots[old_leaf.end : computed])
         self.tree.pool.give(slots[rows.in_tree[index] : old_leaf.end])
@@ -97,7 +103,7 @@ class Running:
     def _release(self, indices: Longs, leaves: list[Node]) -> None:
         rows = self.rows
         index, place = expand((rows.allocated - rows.in_tree)[indices])
-        self.tree.pool.give(self.table.values[(rows.table + rows.in_tree)[indices][index] + place])
+        self.tree.pool.give(to_run(self.table.values[(rows.table + rows.in_tree)[indices][index] + place]))
         computed = (rows.length - rows.unfed)[indices].tolist()
         for serial, leaf, num_computed in zip(rows.serial[indices].tolist(), leaves, computed, strict=True):
             self.tree.release(leaf, max(num_computed, self.samples.pop(serial).num_cached))
@@ -108,4 +114,5 @@ class Running:
 
 def run_length(length: int, prompt_length: int, max_length: int) -> int:
     """Entries for a run. Reserving all of a generous max_tokens would let few rows run."""
-    return min(length + max(HEADROOM, length - prompt_length), max_length)
+    wanted = length + (HEADROOM if length - prompt_length < HEADROOM else length - prompt_length)
+    return wanted if wanted < max_length else max_length

@@ -3,6 +3,7 @@
 import numpy as np
 
 from batchgen.engine.scheduler.ragged import expand, starts_of
+from batchgen.engine.scheduler.runs import Run, to_run
 from batchgen.engine.step import RESERVED_ENTRIES, Ints, Longs
 
 NO_SLOTS: Ints = np.empty(0, np.int32)
@@ -10,20 +11,22 @@ NO_SLOTS: Ints = np.empty(0, np.int32)
 
 class SlotPool:
     def __init__(self, num_slots: int) -> None:
-        self._stack = np.arange(num_slots, 0, -1, dtype=np.int32)
+        self._stack = to_run(np.arange(1, num_slots + 1, dtype=np.int32))
         self.num_free = num_slots
 
     @property
-    def free(self) -> Ints:
+    def free(self) -> Run:
         return self._stack[: self.num_free]
 
-    def take(self, count: int) -> Ints:
-        self.num_free -= count
-        return self._stack[self.num_free : self.num_free + count][::-1].copy()
+    def take(self, count: int) -> Run:
+        top = self.num_free
+        self.num_free = top - count
+        return self._stack[top - count : top]
 
-    def give(self, slots: Ints) -> None:
-        self._stack[self.num_free : self.num_free + len(slots)] = slots[::-1]
-        self.num_free += len(slots)
+    def give(self, slots: Run) -> None:
+        top = self.num_free
+        self.num_free = top + len(slots)
+        self._stack[top : self.num_free] = slots
 
 
 class Mirror:

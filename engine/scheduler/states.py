@@ -4,29 +4,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.scheduler.rows import POOLINGS, Sample
-from batchgen.engine.scheduler.slots import NO_SLOTS
-from batchgen.engine.step import ROW_STATE, Ints, Longs
+from batchgen.engine.scheduler.runs import Run, to_run
+from batchgen.engine.step import ROW_STATE, Longs
 
 SAMPLE_STRIDE = 0x9E3779B97F4A7C15  # mixes a sample's number into its seed; the sampler's hash does the scrambling
 BANNED = -1e30  # finite, so that a row may still end when its grammar allows nothing else
 
 
-def describe(samples: list[Sample], lengths: Longs) -> tuple[dict[str, Longs], NDArray[np.void]]:
+def describe(samples: list[Sample], lengths: Longs, prompt_lengths: Longs) -> tuple[dict[str, Longs], NDArray[np.void]]:
     """The columns of `Rows` that follow from the samples' settings, and the rows' states on the device."""
     # As a rule many samples hold the same Sampling, and hashing one would cost more than reading it.
     _, firsts, which = np.unique([id(sample.sampling) for sample in samples], return_index=True, return_inverse=True)
     distinct = [samples[first] for first in firsts.tolist()]
     can_stop, watched, edits, logprobs, pooling, min_tokens = np.array(list(map(_traits, distinct)), np.int64)[which].T
-    prompt_lengths, max_lengths = np.array([(sample.prompt_length, sample.max_length) for sample in samples]).T
-    guided, given = np.array([(s.guided, s.is_given) if s.guide else (0, 0) for s in samples], np.int64).T
-    seeds = np.array([(sample.seed + sample.number * SAMPLE_STRIDE) % 2**64 for sample in samples], np.uint64)
+    guided = np.array([sample.guided if sample.guide else 0 for sample in samples], np.int64)
+    given = np.array([sample.is_given if sample.guide else 0 for sample in samples], np.int64)
+    numbers = np.array([sample.number for sample in samples], np.uint64)
+    seeds = np.array([sample.seed for sample in samples], np.uint64) + numbers * np.uint64(SAMPLE_STRIDE)
 
     states = np.array(list(map(_state, distinct)), ROW_STATE)[which]
     states["last"], states["prompt_length"] = lengths - 1, prompt_lengths
     states["seed_high"], states["seed_low"] = np.divmod(seeds, 2**32)
-    states["min_length"] = np.minimum(prompt_lengths + min_tokens, max_lengths)
+    states["min_length"] = np.minimum(prompt_lengths + min_tokens, [sample.max_length for sample in samples])
     columns = {"can_stop": can_stop, "watched": watched, "edits": edits, "logprobs": logprobs, "pooling": pooling}
-    return columns | {"prompt_length": prompt_lengths, "guided": guided, "given": given}, states
+    return columns | {"guided": guided, "given": given}, states
 
 
 def _traits(sample: Sample) -> tuple[int, ...]:
@@ -45,10 +46,8 @@ def _state(sample: Sample) -> tuple[float, ...]:
     return 0, 0, 0, *filters, *penalties, 0, 0, len(sampling.logit_bias), sample.num_edits
 
 
-def logit_edits(sample: Sample) -> Ints:
+def logit_edits(sample: Sample) -> Run:
     """The header of a row's run: pairs of a token and the float32 added to its logit, biases and then bans."""
-    if not sample.num_edits:
-        return NO_SLOTS
     sampling = sample.sampling
     bans = [(token, BANNED) for token in sampling.stop_token_ids if sampling.min_tokens]
-    return np.array([*sampling.logit_bias, *bans], "i4,f4").view(np.int32)
+    return to_run(np.array([*sampling.logit_bias, *bans], "i4,f4").view(np.int32))
