@@ -46,8 +46,8 @@ class Progress:
         if elapsed < self._silent_seconds:
             return
         done = min(self._before + rows, self._total)
-        speed = (
-            f"tokens/s: {counters.prompt_tokens / max(elapsed, 0.1):,.0f} in, "
+        speed = (  # `prompt_tokens` would count the prompts that are only waiting
+            f"tokens/s: {counters.computed_prompt_tokens / max(elapsed, 0.1):,.0f} prefill, "
             f"{counters.output_tokens / max(elapsed, 0.1):,.0f} out"
         )
         if sys.stderr.isatty():

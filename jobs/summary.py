@@ -62,7 +62,10 @@ class Summary:
             lines = [f"{'this run':<15}nothing to do"]
         if counters.prompt_tokens:
             reused = max(0.0, 1 - counters.computed_prompt_tokens / counters.prompt_tokens)
-            lines.append(f"{'prompt tokens':<15}{counters.prompt_tokens:,}, {reused:.1%} reused")
+            prompts = f"{counters.prompt_tokens:,}, {reused:.1%} reused"
+            if self.stopped:  # prompts that were still waiting would pass for reused
+                prompts = f"{counters.computed_prompt_tokens:,} computed"
+            lines.append(f"{'prompt tokens':<15}{prompts}")
             lines.append(f"{'output tokens':<15}{counters.output_tokens:,}")
         if counters.drafted_tokens:
             accepted = counters.accepted_tokens / counters.drafted_tokens
