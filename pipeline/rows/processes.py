@@ -17,7 +17,7 @@ from batchgen.pipeline.rows.row import Row
 from batchgen.pipeline.rows.selection import Selection
 
 _WORTH_STARTING = 50_000  # rows; this process makes about half as many while the others start
-_CORES_KEPT, _CORES_EACH = 2, 2  # for this process and the engine; for a template and the tokenizer's threads
+_CORES_EACH = 4
 _MAX_PROCESSES = 8
 
 Made = tuple[Selection, list[Row]]
@@ -71,7 +71,7 @@ def _pickled(value: object) -> bytes | None:
 
 def _process_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores - _CORES_KEPT, 0) // _CORES_EACH, _MAX_PROCESSES)
+    return min(cores // _CORES_EACH, _MAX_PROCESSES)
 
 
 class _Process:
