@@ -73,7 +73,8 @@ def _backward(head: Head, target_output: Tensor, draftable: Tensor, batch: State
         # The gradient of cross-entropy, written out: autograd would pass over the logits several times in float32.
         error = logits[turn].detach().softmax(-1).sub_(wanted[:, turn : turn + len(starts)])
         gradients.append(error.mul_((counted * (weight * scale)).to(DTYPE)[..., None]))
-    torch.autograd.backward(logits, gradients)
+    with torch.autograd.set_multithreading_enabled(False):  # in a thread of its own, cuBLAS warns about its context
+        torch.autograd.backward(logits, gradients)
 
 
 def _lowered(head: Head) -> Head:
