@@ -21,6 +21,12 @@ def fill(buffer: Tensor, array: Ints, length: int | None = None) -> None:
     buffer[:length].copy_(_stage(array, length, buffer.device), non_blocking=True)
 
 
+def fill_counted(buffer: Tensor, count: Tensor, array: Ints) -> None:
+    """For a kernel that reads from `count`, [1], how much of the buffer is filled."""
+    fill(buffer, array)
+    fill(count, np.array([len(array)], np.int32))
+
+
 def _stage(array: Ints, length: int, device: torch.device) -> Tensor:
     staged = torch.empty(length, *array.shape[1:], dtype=torch.int32, pin_memory=device.type == "cuda")
     view = staged.numpy()

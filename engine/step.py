@@ -109,6 +109,16 @@ class Costs:
 
 
 @dataclass(frozen=True)
+class Copying:
+    """A faster kernel for spans that many tokens attend to. It works on a copy of their keys and values."""
+
+    min_tokens: int  # that pay for the copy
+    min_keys: int
+    max_keys: int  # of a step's copies together
+    block: int  # keys; a copy and each of its items start at a multiple
+
+
+@dataclass(frozen=True)
 class Limits:
     """What the runner can take, and what things cost there."""
 
@@ -119,12 +129,13 @@ class Limits:
     vocab_size: int
     full_sizes: tuple[int, ...]  # token counts at which a step runs efficiently, ascending; the last is the limit
     item_tokens: int  # at most
-    parallel_items: int  # how many keep the device busy
+    parallel_items: float  # how many the device runs at once
     max_parts: int
     speculate: bool
     has_output_head: bool  # without one it can only embed
     draft_item_tokens: int = 0  # as item_tokens, if there is a draft head
     num_snapshots: int = 0  # recurrent states besides the rows' own; none unless the model has such layers
+    copying: Copying | None = None
     costs: Costs = Costs()
 
 
@@ -138,6 +149,12 @@ class Drafting:
 
 
 @dataclass(frozen=True)
+class CopiedSpans:
+    entries: Ints  # of the table, span after span; each span's last one repeats until its block is full
+    items: Ints  # [items, Item] the longest first, whose TABLE counts in `entries`
+
+
+@dataclass(frozen=True)
 class Plan:
     new_rows: Ints  # [admitted]
     new_states: NDArray[np.void]  # [admitted] of ROW_STATE
@@ -145,6 +162,7 @@ class Plan:
     token_writes: Ints  # [2, writes] slot, token id
     tokens: Ints  # [tokens, Token]
     items: Ints  # [items, Item] the longest first
+    copied: CopiedSpans | None
     chunks: Ints  # [chunks, Item] long runs of one prompt's tokens, for which the runner has a faster kernel
     segments: Ints  # [segments, Segment] by level, then the longest first
     draws: Ints  # [draws, Draw]

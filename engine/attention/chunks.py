@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from batchgen.engine.attention.background import BackgroundKernel, Kernel
-from batchgen.engine.attention.heads import Heads
+from batchgen.engine.attention.heads import Heads, are_plain
 from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.step import Ints
 
@@ -19,10 +19,9 @@ class ChunkAttention:
     def __init__(self, layers: Sequence[Heads], like: Tensor) -> None:
         self._heads, self._like = layers[0], like
         heads = self._heads
-        # Each feature would be one more kernel to compile.
-        plain = set(layers) == {Heads(heads.count, heads.kv_count, heads.dim, heads.scale)}
         worth = WORTH_IMPORTING / (len(layers) * heads.count * heads.dim)
-        usable = plain and like.itemsize == 2 and heads.dim in (64, 128, 256)
+        # Each feature would be one more kernel to compile.
+        usable = are_plain(layers) and like.itemsize == 2 and heads.dim in (64, 128, 256)
         self.library = BackgroundKernel(self._load, like.device, worth, usable)
 
     @property

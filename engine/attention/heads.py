@@ -1,5 +1,6 @@
 """What one layer computes when it mixes tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -22,6 +23,12 @@ class Heads:
     def kv_size(self) -> int:
         """Numbers that it adds to a slot."""
         return 2 * self.kv_count * self.dim if self.reads is None else 0
+
+
+def are_plain(layers: Sequence[Heads]) -> bool:
+    """Whether they are all alike, and have none of the further features."""
+    first = layers[0]
+    return set(layers) == {Heads(first.count, first.kv_count, first.dim, first.scale)}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from batchgen.engine.attention.heads import Heads
 from batchgen.engine.kernels.arguments import TileShape
 
 CPU_TOKENS = 256
+_ROUNDS = 8  # a launch has this many times the programs that run at once
 
 
 def gpu_tile(heads: Heads, itemsize: int, multiprocessors: int) -> TileShape:
@@ -24,32 +25,29 @@ def gpu_tile(heads: Heads, itemsize: int, multiprocessors: int) -> TileShape:
         wide, thin_keys, wide_keys, stages, registers = 64, 64, 32, 3, 168
     else:
         wide, thin_keys, wide_keys, stages, registers = 64, 64, 64, 3, 128
-    at_once = multiprocessors * (2048 // (registers * warps))  # 65,536 registers, and 32 threads to a warp
-    return TileShape(thin, max(thin, wide), thin_keys, wide_keys, stages, registers, warps, programs=8 * at_once)
+    programs = _programs(multiprocessors, registers, warps)
+    return TileShape(thin, max(thin, wide), thin_keys, wide_keys, stages, registers, warps, programs)
 
 
-def large_tile(multiprocessors: int) -> TileShape:
-    """A launch of its own for full items on Hopper. It converts FP8 values half as often, and loses on others."""
-    return TileShape(128, 128, 128, 128, stages=3, registers=255, warps=8, programs=8 * multiprocessors)
+def warp_tile(multiprocessors: int) -> TileShape:
+    return TileShape(16, 16, 16, 16, stages=3, registers=168, warps=1, programs=_programs(multiprocessors, 168, 1))
 
 
 class Tiling(NamedTuple):
-    tiles: list[list[TileShape]]  # by layer: the large one if there is one, then the usual one
+    tiles: list[TileShape]  # by layer
     item_tokens: int  # at most
-    usual_tokens: int  # an item with more needs the large tile
-    parallel_items: int  # how many let the device share the work out evenly
+    parallel_items: float  # how many the device runs at once
 
 
-def choose_tiling(layers: Sequence[Heads], like: Tensor, kv_dtype: torch.dtype) -> Tiling:
+def choose_tiling(layers: Sequence[Heads], like: Tensor) -> Tiling:
     if not like.is_cuda:
-        return Tiling([[]] * len(layers), CPU_TOKENS, CPU_TOKENS, 1)
-    properties = torch.cuda.get_device_properties(like.device)
-    usual = [(heads, gpu_tile(heads, like.itemsize, properties.multi_processor_count)) for heads in layers]
-    tokens = min(tile.wide // heads.group for heads, tile in usual)
-    parallel_items = max(max(tile.programs // 2 // heads.kv_count, 1) for heads, tile in usual)
-    fits = properties.major == 9 and like.itemsize == 2 and all(heads.dim == 128 for heads in layers)
-    if kv_dtype.itemsize == 1 and fits and tokens > 1:
-        large = large_tile(properties.multi_processor_count)
-        large_tokens = min(large.wide // heads.group for heads in layers)
-        return Tiling([[large, tile] for _, tile in usual], large_tokens, tokens, parallel_items // 4)
-    return Tiling([[tile] for _, tile in usual], tokens, tokens, parallel_items)
+        return Tiling([gpu_tile(heads, like.itemsize, 1) for heads in layers], CPU_TOKENS, 1)  # the twins ignore them
+    multiprocessors = torch.cuda.get_device_properties(like.device).multi_processor_count
+    tiles = [gpu_tile(heads, like.itemsize, multiprocessors) for heads in layers]
+    pairs = list(zip(layers, tiles, strict=True))
+    tokens = min(tile.wide // heads.group for heads, tile in pairs)
+    return Tiling(tiles, tokens, max(tile.programs / _ROUNDS / heads.kv_count for heads, tile in pairs))
+
+
+def _programs(multiprocessors: int, registers: int, warps: int) -> int:
+    return _ROUNDS * multiprocessors * (2048 // (registers * warps))  # 65,536 registers, and 32 threads to a warp

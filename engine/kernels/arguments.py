@@ -20,9 +20,18 @@ class Batch:
     first_parts: Tensor  # [tokens]
     num_parts: Tensor  # [tokens]
     table: Tensor  # [entries]
-    items: Tensor  # [at least the items, Item] those for the large tile first
-    item_bounds: Tensor  # [3] 0, where those end, and where all end
+    items: Tensor  # [at least the items, Item]
+    num_items: Tensor  # [1]
     chunks: Sequence[Sequence[int]] = ()  # [chunks, Item] on the host, for FlashInfer
+
+
+class Copies(NamedTuple):
+    """A step's `CopiedSpans` on the device, and the room for their keys and values."""
+
+    entries: Tensor  # [at least the step's]
+    items: Tensor  # [at least the step's, Item]
+    counts: Tensor  # [2] of the two
+    blocks: Tensor  # [blocks, kv heads, 2, keys, dim] in which values are [dim, keys]
 
 
 class Parts(NamedTuple):

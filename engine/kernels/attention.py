@@ -1,7 +1,6 @@
 """Attention over work items, and the merge of a token's parts. `twins` states what each computes."""
 
 import math
-from collections.abc import Sequence
 
 import triton
 import triton.language as tl
@@ -16,6 +15,25 @@ ITEM_WIDTH = tl.constexpr(len(Item))
 FIRST_TOKEN, NUM_TOKENS, TABLE, START, END, PART = (tl.constexpr(int(column)) for column in Item)
 OWN = tl.constexpr(OWN_PART)
 LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def load_item(items, index):
+    item = items + index * ITEM_WIDTH
+    tokens = tl.load(item + FIRST_TOKEN), tl.load(item + NUM_TOKENS)
+    return tokens[0], tokens[1], tl.load(item + TABLE), tl.load(item + START), tl.load(item + END), tl.load(item + PART)
+
+
+@triton.jit
+def rounded_queries(q):
+    """[queries, dim] in FP8, and each one's scale."""
+    scales = tl.maximum(tl.max(tl.abs(q), 1).to(tl.float32), 1e-12) / LARGEST
+    return (q / scales[:, None]).to(tl.float8e4nv), scales
+
+
+@triton.jit
+def _low_bytes(pairs):
+    return pairs.to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
 
 
 @triton.jit
@@ -34,8 +52,7 @@ def _attend_tile(
     IN_FP8: tl.constexpr = head_cache.dtype.element_ty.primitive_bitwidth == 8
     q_scale = tl.full((BLOCK_M,), 1, tl.float32)
     if IN_FP8:
-        q_scale = tl.maximum(tl.max(tl.abs(q), 1).to(tl.float32), 1e-12) / LARGEST
-        q = (q / q_scale[:, None]).to(tl.float8e4nv)
+        q, q_scale = rounded_queries(q)
         if BLOCK_M < 64:  # Hopper multiplies in FP8 only from 64 rows up
             q = q.to(tl.float16)
     scale = scale * (tl.full((BLOCK_M,), 1, tl.float32) if CAP > 0 else q_scale)
@@ -49,22 +66,27 @@ def _attend_tile(
     end = tl.minimum(end, tl.load(positions + first_token + num_tokens - 1) + 1)
     limits = tl.minimum(end, tl.load(positions + tokens) + 1)
 
-    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    # Values must be transposed, which the card does only for 16 bits. So those in FP8 are read two at a time, and the
+    # even and the odd dimensions are summed apart.
+    IN_PAIRS: tl.constexpr = IN_FP8 and BLOCK_M < 64 and DIM == BLOCK_D and DIM >= 32
+    acc = tl.zeros((BLOCK_M, BLOCK_D // 2 if IN_PAIRS else BLOCK_D), tl.float32)
+    odd = acc
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, as a window may hide a whole block from a token
     total = tl.zeros((BLOCK_M,), tl.float32)
     # Reading a live slot again, in place of those past the end, keeps stale NaNs out without masking the loads.
     # Slots are fetched a turn early, since Triton would otherwise spend half of its pipeline's depth on them.
     slots = tl.where(start + keys < end, slots, first_slot)
     for block in tl.range(start, end, BLOCK_N, num_stages=STAGES):
-        at = head_cache + slots.to(tl.int64)[:, None] * (KV_HEADS * 2 * DIM) + dims
+        at = head_cache + slots.to(tl.int64)[:, None] * (KV_HEADS * 2 * DIM)
         slots = tl.load(run + tl.minimum(block + BLOCK_N + keys, end - 1))
-        if DIM == BLOCK_D:
-            k, v = tl.load(at), tl.load(at + DIM)
+        if IN_PAIRS:
+            pairs = (at + DIM).to(tl.pointer_type(tl.int16)) + tl.arange(0, DIM // 2)[None, :]
+            k, v = tl.load(at + dims), tl.load(pairs)
+        elif DIM == BLOCK_D:
+            k, v = tl.load(at + dims), tl.load(at + dims + DIM)
         else:
-            k, v = tl.load(at, dims < DIM, 0), tl.load(at + DIM, dims < DIM, 0)
-        # A product in FP8 would need the values transposed. Float16 is one instruction away.
-        k, v = k.to(q.dtype), v.to(tl.float16 if IN_FP8 else q.dtype)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            k, v = tl.load(at + dims, dims < DIM, 0.0), tl.load(at + dims + DIM, dims < DIM, 0.0)
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         if CAP > 0:
             scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP * q_scale)[:, None]))
         if WINDOW > 0:
@@ -74,9 +96,15 @@ def _attend_tile(
         weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        weights, peak = weights.to(tl.float16 if IN_FP8 else q.dtype), new_peak
+        if IN_PAIRS:
+            acc = tl.dot(weights, _low_bytes(v), acc * decay[:, None])
+            odd = tl.dot(weights, _low_bytes(v >> 8), odd * decay[:, None])
+        else:
+            acc = tl.dot(weights, v.to(weights.dtype), acc * decay[:, None], input_precision="ieee")
 
+    if IN_PAIRS:
+        acc = tl.interleave(acc, odd)
     tl.store(log_sums + out, peak + tl.log2(total), is_query)
     share = tl.where(total == 0, 0, 1 / total)
     tl.store(parts + out[:, None] * DIM + dims, acc * share[:, None], is_query[:, None] & (dims < DIM))
@@ -84,18 +112,15 @@ def _attend_tile(
 
 @triton.jit
 def _attend(
-    queries, cache, table, positions, first_parts, items, bounds, parts, log_sums, scale,
+    queries, cache, table, positions, first_parts, items, num_items, parts, log_sums, scale,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     THIN: tl.constexpr, WIDE: tl.constexpr, THIN_N: tl.constexpr, WIDE_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, NTH: tl.constexpr,
+    STAGES: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     # One launch serves both tiles, so that items which wait on memory run beside those which compute.
-    first_work, last_work = tl.load(bounds + NTH) * KV_HEADS, tl.load(bounds + NTH + 1) * KV_HEADS
-    for work in range(first_work + tl.program_id(0), last_work, tl.num_programs(0)):
-        item, kv_head = items + work // KV_HEADS * ITEM_WIDTH, work % KV_HEADS
-        first_token, num_tokens = tl.load(item + FIRST_TOKEN), tl.load(item + NUM_TOKENS)
-        run, part = table + tl.load(item + TABLE), tl.load(item + PART)
-        start, end = tl.load(item + START), tl.load(item + END)
+    for work in range(tl.program_id(0), tl.load(num_items) * KV_HEADS, tl.num_programs(0)):
+        first_token, num_tokens, first_entry, start, end, part = load_item(items, work // KV_HEADS)
+        run, kv_head = table + first_entry, work % KV_HEADS
         if THIN == WIDE or num_tokens * GROUP <= THIN:
             _attend_tile(
                 queries, cache + kv_head * 2 * DIM, run, positions, first_parts, parts, log_sums, scale,
@@ -110,14 +135,14 @@ def _attend(
             )  # fmt: skip
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, tiles: Sequence[TileShape]) -> None:
-    for nth, tile in enumerate(tiles, 2 - len(tiles)):
-        _attend[(tile.programs,)](
-            q, cache, batch.table, batch.positions, batch.first_parts, batch.items, batch.item_bounds,
-            *parts, heads.scale / math.log(2), q.stride(0), heads.kv_count, heads.group, heads.dim,
-            tile.thin, tile.wide, tile.thin_keys, tile.wide_keys, max(triton.next_power_of_2(heads.dim), 16),
-            tile.stages, heads.window, heads.cap / heads.scale, nth, maxnreg=tile.registers, num_warps=tile.warps,
-        )  # fmt: skip
+def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, tile: TileShape) -> None:
+    block_dim = max(triton.next_power_of_2(heads.dim), 32 if cache.itemsize == 1 else 16)  # the least for a product
+    _attend[(tile.programs,)](
+        q, cache, batch.table, batch.positions, batch.first_parts, batch.items, batch.num_items,
+        *parts, heads.scale / math.log(2), q.stride(0), heads.kv_count, heads.group, heads.dim,
+        tile.thin, tile.wide, tile.thin_keys, tile.wide_keys, block_dim,
+        tile.stages, heads.window, heads.cap / heads.scale, maxnreg=tile.registers, num_warps=tile.warps,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -150,5 +175,5 @@ def merge(batch: Batch, parts: Parts, sinks: Tensor | None) -> None:
     block_heads, block_dim = min(triton.next_power_of_2(heads), 16), triton.next_power_of_2(dim)
     _merge[len(batch.positions), triton.cdiv(heads, block_heads)](
         *parts, batch.first_parts, batch.num_parts, sinks, heads, dim, block_heads, block_dim,
-        num_warps=max(block_heads * block_dim // 1024, 1),
+        num_warps=max(block_heads * block_dim // 512, 1),
     )  # fmt: skip

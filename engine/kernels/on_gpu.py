@@ -1,6 +1,7 @@
 """The Triton kernels under the same names as their twins."""
 
 from batchgen.engine.kernels.attention import attend, merge
+from batchgen.engine.kernels.copied import attend_to_copies
 from batchgen.engine.kernels.delta import convolve, gated_norm, recur
 from batchgen.engine.kernels.experts import add_experts
 from batchgen.engine.kernels.gated import gated_product
@@ -13,6 +14,7 @@ __all__ = [
     "add_experts",
     "add_product",
     "attend",
+    "attend_to_copies",
     "convolve",
     "edit_logits",
     "gated_norm",

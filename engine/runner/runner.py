@@ -94,7 +94,7 @@ class Runner:
             self.drafter.launch(plan.drafting)
         size = self.forward_graphs.padded(len(plan.tokens))
         fill(buffers.tokens, plan.tokens, size)
-        self.attention.begin_step(plan.items)
+        self.attention.begin_step(plan.items, plan.copied)
         if recurrence := self.model.recurrence:
             recurrence.begin_step(plan.segments)
         if len(plan.chunks) or (recurrence and recurrence.long):

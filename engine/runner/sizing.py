@@ -38,6 +38,7 @@ def make_runner(model: Model, head: Head | None, kv_dtype: torch.dtype, speculat
         item_tokens=attention.tiling.item_tokens,
         parallel_items=attention.tiling.parallel_items,
         max_parts=max_parts,
+        copying=attention.copying,
         speculate=speculate,
         has_output_head=model.has_output_head,
     )

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchgen.engine.scheduler.copied import choose_copied, copied_entries, whole_blocks
+from batchgen.engine.scheduler.pieces import count_pieces
 from batchgen.engine.scheduler.ragged import expand, pack, starts_of
-from batchgen.engine.step import OWN_PART, Ints, Limits, Longs
+from batchgen.engine.step import OWN_PART, CopiedSpans, Ints, Limits, Longs
 
 MIN_SHARED = 32  # a shorter span costs more to merge than to read again
-MIN_PIECE = 256  # of a span that is split to keep the device busy
 
 
 class Queries(NamedTuple):
@@ -33,6 +34,7 @@ class Spans(NamedTuple):
 
 class Work(NamedTuple):
     items: Ints
+    copied: CopiedSpans | None
     chunks: Ints
     num_parts: Longs  # [rows] for each of the row's tokens, besides its own
 
@@ -40,9 +42,12 @@ class Work(NamedTuple):
 def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> Work:
     num_tokens = queries.num_tokens
     first_token = starts_of(num_tokens)
-    size = limits.item_tokens
+    size, copying = limits.item_tokens, limits.copying
     alone = num_tokens >= 4 * size  # a row that fills its own items gains nothing from company
     is_chunk = (num_tokens >= 16 * size) & (num_tokens * queries.end >= (min_chunk or np.inf))
+    if copying:  # but each would copy a long prefix
+        prefix = np.maximum(queries.shared, np.roll(queries.shared, -1))
+        alone &= is_chunk | (prefix < np.maximum(num_tokens, copying.min_keys))
     levels, covered = _shared_levels(queries, alone, limits.max_parts // 2)
     own = np.flatnonzero(~is_chunk)
     levels.append(Spans(own, np.ones_like(own), covered[own], queries.end[own], np.full_like(own, len(levels))))
@@ -51,12 +56,20 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
 
     last_row = spans.first_row + spans.num_rows - 1
     span_tokens = first_token[last_row] + num_tokens[last_row] - first_token[spans.first_row]
+    num_keys = spans.end - spans.start
+    # Where drafts leave a row's end unknown, its last slots may hold anything.
+    is_known = ~is_own | (queries.first + num_tokens == queries.end)[spans.first_row]
+    is_copied = choose_copied(span_tokens * is_known, num_keys, copying)
     num_tiles = -(-span_tokens // size)
 
     # Only positions before a row's first token can be split off: every query sees all of those.
     length = np.where(is_own, queries.first[spans.first_row], spans.end) - spans.start
-    fair_share = int(num_tiles @ (spans.end - spans.start)) // limits.parallel_items
-    pieces = np.maximum(length // max(fair_share, MIN_PIECE), 1)
+    pieces = count_pieces(num_tiles * ~is_copied, num_keys, length * ~is_copied, limits.parallel_items)
+    piece_length = length // pieces
+    if copying and len(at := np.flatnonzero(is_copied & (length > 0))):
+        wanted = count_pieces(num_tiles * is_copied, num_keys, length * is_copied, limits.parallel_items)
+        piece_length[at] = whole_blocks(-(-length[at] // wanted[at]), copying)
+        pieces[at] = -(-length[at] // piece_length[at])
     if ((pieces - is_own) * span_tokens).sum() > limits.max_parts:
         pieces[:] = 1
 
@@ -73,19 +86,25 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
     row, is_last = spans.first_row[span], piece == pieces[span] - 1
     skipped = nth_tile * size
     count = np.minimum(size, span_tokens[span] - skipped)
-    piece_length = (length // pieces)[span]
-    start = spans.start[span] + piece * piece_length
+    start = spans.start[span] + piece * piece_length[span]
     later_tokens = np.where(is_own[span], span_tokens[span] - skipped - count, 0)
-    end = np.where(is_last, spans.end[span] - later_tokens, start + piece_length)
+    end = np.where(is_last, spans.end[span] - later_tokens, start + piece_length[span])
     part = np.where(is_last & is_own[span], OWN_PART, first_part[span] + piece)
-    items = pack(first_token[row] + skipped, count, queries.table[row], start, end, part)
+    table, copied = queries.table[spans.first_row], None
+    if copying:
+        at = np.flatnonzero(is_copied)
+        entries, table[at] = copied_entries(table[at], spans.start[at], spans.end[at], copying)
+    items = pack(first_token[row] + skipped, count, table[span], start, end, part)
     # Long items start first. Sixteen-bit keys get NumPy's radix sort.
     order = np.maximum((start - end) >> 4, -(1 << 15)).astype(np.int16).argsort(kind="stable")
+    if copying:
+        in_copy = is_copied[span][order]
+        copied, order = CopiedSpans(entries, items[order[in_copy]]), order[~in_copy]
 
     chunks = pack(
         first_token[is_chunk], num_tokens[is_chunk], queries.table[is_chunk], 0, queries.end[is_chunk], OWN_PART
     )
-    return Work(items[order], chunks, num_parts)
+    return Work(items[order], copied, chunks, num_parts)
 
 
 def _shared_levels(queries: Queries, alone: np.ndarray, max_parts: int) -> tuple[list[Spans], Longs]:

@@ -87,7 +87,8 @@ class Planner:
         if not passes:
             return None
         at = np.flatnonzero((decoded > 1) & (self._running.rows.guided == Guided.NO))
-        rows, limits = self._running.rows.select(at), replace(self._limits, item_tokens=self._limits.draft_item_tokens)
+        rows = self._running.rows.select(at)
+        limits = replace(self._limits, item_tokens=self._limits.draft_item_tokens, copying=None)
         counts, first = np.minimum(decoded[at] - 1, passes), rows.length - 1 + (rows.pending > 0)
         queries = Queries(np.ones_like(at), rows.table, first, rows.length - 1 + rows.pending + counts, rows.shared)
         work = plan_attention(queries, limits, None)
@@ -186,10 +187,9 @@ class Planner:
         draws = pack(token, rows.row[index], place, rows.table[index], num_draws[index] - 1, sure)
         rows.pending += num_draws
         self._counters.steps += 1
-        writes = running.table.take_writes(), running.tokens.take_writes()
+        changes = new_rows, new_states, running.table.take_writes(), running.tokens.take_writes()
         at = np.flatnonzero(num_draws)
         ticket = Ticket(rows.serial[at], starts_of(num_draws[at]), num_draws[at], match[at])
         finished, self.finished = np.concatenate([NO_SLOTS, *self.finished]), []
         segments = self._snapshots.take_segments(rows, num_tokens) if self._snapshots else NO_SEGMENTS
-        mixing = work.items, work.chunks, segments
-        return Plan(new_rows, new_states, *writes, tokens, *mixing, draws, drafting, finished), ticket
+        return Plan(*changes, tokens, work.items, work.copied, work.chunks, segments, draws, drafting, finished), ticket

@@ -128,6 +128,20 @@ def test_the_gpu_rounds_about_as_the_cpu_does(tmp_path, name, strategy):
     assert np.abs(scores[0] - scores[1]).mean() < 1.5 * np.abs(scores[2] - scores[1]).mean()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_long_prompts_in_an_fp8_cache_score_about_as_on_the_cpu(tmp_path):
+    FUSED["qwen3"](tmp_path, **WIDE | {"head_dim": 128, "max_position_embeddings": 2048})
+    tokens = np.random.default_rng(0).integers(5, 90, 3000).tolist()
+    # A prefix that is copied, a prompt that is, and enough short items for single warps to take some.
+    prompts = [tokens[:700] + tokens[first : first + first % 17] for first in range(1000, 1400)] + [tokens[2000:]]
+    sampling, scores = Sampling(1, forced=((5, 6, 7),), logprobs=0), []
+    for device, kv_dtype in (("cuda", "fp8"), ("cpu", "fp8"), ("cpu", None)):
+        loop = start_engine(EngineOptions(str(tmp_path), device=device, kv_dtype=kv_dtype, kv_tokens=20_000))
+        results = results_of(loop, prompts, sampling)
+        scores.append(np.array([results[key].logprobs.chosen for key in sorted(results)]))
+    assert np.abs(scores[0] - scores[1]).mean() < 1.5 * np.abs(scores[2] - scores[1]).mean()
+
+
 def test_a_row_with_huge_activations_does_not_affect_another(tmp_path):
     model = save_tiny_model(tmp_path)
     model.model.embed_tokens.weight.data[9] *= 1e4

@@ -1,6 +1,6 @@
 """Each kernel in plain torch. The shapes and contracts given here hold for the Triton versions too."""
 
-from batchgen.engine.kernels.twins.attention import attend, merge, rope_and_store
+from batchgen.engine.kernels.twins.attention import attend, attend_to_copies, merge, rope_and_store
 from batchgen.engine.kernels.twins.delta import convolve, gated_norm, recur
 from batchgen.engine.kernels.twins.layer import (
     add_experts,
@@ -17,6 +17,7 @@ __all__ = [
     "add_experts",
     "add_product",
     "attend",
+    "attend_to_copies",
     "convolve",
     "dequantize",
     "edit_logits",

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from batchgen.engine.kernels.arguments import (
     FP8,
     FP8_MAX,
     Batch,
+    Copies,
     Parts,
     TileShape,
 )
@@ -48,13 +50,13 @@ def rope_and_store(
     q.copy_(rotate(q, 0))
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, tiles: Sequence[TileShape]) -> None:
+def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, tile: TileShape) -> None:
     """Work through the items, writing their parts. A span that a token cannot see gives 0.
 
     q: [tokens, heads, dim]. Against keys in FP8, each head's query is rounded to FP8 too.
     """
     q = dequantize(quantize(q)) if cache.dtype == FP8 else q
-    for items in _alike(batch.items[: int(batch.item_bounds[-1])].tolist()):
+    for items in _alike(batch.items[: int(batch.num_items)].tolist()):
         first, counts, table, start, end, part = torch.tensor(items, device=q.device).T[..., None]  # [items, 1]
         tokens = first + torch.arange(int(counts[0]), device=q.device)
         positions = batch.positions[tokens]
@@ -76,6 +78,14 @@ def attend(q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, t
         at = torch.where(part == OWN_PART, tokens, batch.first_parts[tokens] + part)
         parts.values[at] = out.transpose(1, 2).flatten(2, 3).to(parts.values.dtype)
         parts.log_sums[at] = log_sums.transpose(1, 2).flatten(2) / math.log(2)
+
+
+def attend_to_copies(
+    q: Tensor, cache: Tensor, batch: Batch, parts: Parts, heads: Heads, tile: TileShape, copies: Copies
+) -> None:
+    """As `attend`, for the items of `copies`. The kernel also rounds the softmax's weights to FP8."""
+    table = batch.table[copies.entries[: int(copies.counts[0])]]
+    attend(q, cache, replace(batch, table=table, items=copies.items, num_items=copies.counts[1:]), parts, heads, tile)
 
 
 def _alike(items: list[list[int]]) -> Iterator[list[list[int]]]:

@@ -10,9 +10,9 @@ import torch
 from batchgen.engine.attention.chunks import ChunkAttention
 from batchgen.engine.attention.heads import DeltaHeads, Heads
 from batchgen.engine.attention.recurrence import Recurrence
-from batchgen.engine.attention.tiles import gpu_tile, large_tile
+from batchgen.engine.attention.tiles import gpu_tile, warp_tile
 from batchgen.engine.kernels import twins
-from batchgen.engine.kernels.arguments import FP8, Batch, Edits, Parts, Quantized, Routing, Update
+from batchgen.engine.kernels.arguments import FP8, Batch, Copies, Edits, Parts, Quantized, Routing, Update
 from batchgen.engine.model import fp8
 from batchgen.engine.step import MAX_DRAFTS, NOT_FINITE, OWN_PART, ROW_STATE
 
@@ -44,7 +44,7 @@ def assert_close(actual, expected, tolerance=1.5e-2 if GPU else 1e-5):
     assert worst < tolerance
 
 
-def make_batch(positions, items=(), num_parts=None, num_slots=2000, num_large=0):
+def make_batch(positions, items=(), num_parts=None, num_slots=2000):
     num_parts = ints(num_parts or [0] * len(positions))
     return Batch(
         positions=ints(positions),
@@ -53,7 +53,7 @@ def make_batch(positions, items=(), num_parts=None, num_slots=2000, num_large=0)
         num_parts=num_parts,
         table=ints(torch.randperm(num_slots)),
         items=ints(items),
-        item_bounds=ints([0, num_large, len(items)]),
+        num_items=ints([len(items)]),
         chunks=items,
     )
 
@@ -148,14 +148,17 @@ def test_rope_and_store(heads, kv_heads, dim, turned, normed, in_fp8):
         (Heads(8, 2, 128, 0.1), False),
         (Heads(8, 2, 128, 0.1), True),
         (Heads(9, 3, 64, 0.1, window=200, sinks=True), False),
+        (Heads(8, 2, 128, 0.1, window=200), True),
         (Heads(6, 1, 80, 0.1, cap=3), False),
+        (Heads(6, 1, 80, 0.1, cap=3), True),
         (Heads(4, 2, 256, 0.06, window=30), False),
         (Heads(8, 1, 512, 0.04), False),
     ],
 )
 def test_attention_and_merge(heads, in_fp8, wide):
-    tiles = [*[large_tile(1)] * (in_fp8 and wide), replace(gpu_tile(heads, 2, 1), programs=3)]
-    full = (tiles[0].wide if wide else tiles[0].thin) // heads.group
+    by_one_warp = in_fp8 and heads.window
+    tile = replace(warp_tile(1) if by_one_warp else gpu_tile(heads, 2, 1), programs=3)
+    full = (tile.wide if wide else tile.thin) // heads.group
     # A full causal tile, a first token, and two rows under a prefix in two pieces, of which one ends before its bound.
     positions = [*range(300, 300 + full), 0, 420, 555]
     items = [
@@ -166,18 +169,34 @@ def test_attention_and_merge(heads, in_fp8, wide):
         (full + 1, 1, 600, 401, 425, OWN_PART),
         (full + 2, 1, 1200, 401, 556, OWN_PART),
     ]
-    batch, cache = (
-        make_batch(positions, items, [0] * (full + 1) + [2, 2], num_large=len(tiles) - 1),
-        randn(2000, heads.kv_count, 2, heads.dim),
-    )
+    batch, cache = make_batch(positions, items, [0] * (full + 1) + [2, 2]), randn(2000, heads.kv_count, 2, heads.dim)
     cache[batch.table[600 + 421 : 1200]] = math.nan  # stale slots
     q, sinks = 2 * randn(len(positions), heads.count + 2, heads.dim), 4 + randn(heads.count) if heads.sinks else None
     actual, expected = make_parts(batch, heads), make_parts(batch, heads)
     for module, parts in ((kernels, actual), (twins, expected)):
-        module.attend(q[:, : heads.count], cache.to(FP8) if in_fp8 else cache, batch, parts, heads, tiles)
+        module.attend(q[:, : heads.count], cache.to(FP8) if in_fp8 else cache, batch, parts, heads, tile)
         module.merge(batch, parts, sinks)
     assert_close(actual.values, expected.values, *[FP8_TOLERANCE] * in_fp8)
     assert_close(actual.log_sums.clamp(min=-99), expected.log_sums.clamp(min=-99), *[FP8_TOLERANCE] * in_fp8)
+
+
+@pytest.mark.parametrize("heads", [Heads(8, 2, 128, 0.1), Heads(9, 3, 64, 0.1)])
+def test_attention_to_copies(heads):
+    tile = replace(gpu_tile(heads, 2, 1), programs=3)
+    full = tile.wide // heads.group
+    # A prompt's tokens, whose copy starts at position 40, and two rows under a prefix in two pieces.
+    entries = [*range(40, 190 + full), *[189 + full] * (42 - full), *range(600, 750), *[749] * 42]
+    items = [(0, full, -40, 40, 190 + full, OWN_PART), (full, 2, 192, 0, 128, 0), (full, 2, 192, 128, 150, 1)]
+    batch = make_batch([*range(190, 190 + full), 160, 300], num_parts=[0] * full + [2, 2])
+    cache, q = randn(2000, heads.kv_count, 2, heads.dim).to(FP8), randn(full + 2, heads.count + 2, heads.dim)
+    blocks = torch.full((7, heads.kv_count, 2, 64, heads.dim), math.nan, device=DEVICE).to(FP8)
+    copies = Copies(ints(entries), ints(items), ints([len(entries), len(items)]), blocks)
+    actual, expected = make_parts(batch, heads), make_parts(batch, heads)
+    for module, parts in ((kernels, actual), (twins, expected)):
+        module.attend_to_copies(q[:, : heads.count], cache, batch, parts, heads, tile, copies)
+    assert torch.equal(actual.values.isnan(), expected.values.isnan())  # the two rows' own parts are not written
+    assert_close(actual.values.nan_to_num(), expected.values.nan_to_num(), FP8_TOLERANCE * 1.5)
+    assert_close(actual.log_sums.nan_to_num(), expected.log_sums.nan_to_num(), FP8_TOLERANCE)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -191,7 +210,7 @@ def test_flashinfer_chunks(heads):
     actual, expected = make_parts(batch, heads), make_parts(batch, heads)
     cache, q = randn(2000, heads.kv_count, 2, heads.dim), 2 * randn(1433, heads.count + 2, heads.dim)[:, : heads.count]
     attention(q, cache, batch, actual.values)
-    twins.attend(q, cache, batch, expected, heads, [])
+    twins.attend(q, cache, batch, expected, heads, None)
     assert_close(actual.values, expected.values)
 
 

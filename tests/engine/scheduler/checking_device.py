@@ -76,12 +76,19 @@ class CheckingDevice:
     def _check_attention(self, plan, texts):
         seen, parts = defaultdict(list), defaultdict(list)
         assert (plan.items[:, 1] <= self.limits.item_tokens).all()
-        for first, count, table, start, end, part in [*plan.items.tolist(), *plan.chunks.tolist()]:
+        items = [(self.table, *item) for item in [*plan.items.tolist(), *plan.chunks.tolist()]]
+        if copying := self.limits.copying:
+            copy = [self.table[entry] for entry in plan.copied.entries.tolist()]
+            assert len(copy) <= copying.max_keys and not len(copy) % copying.block
+            assert all(slot in self.keys for slot in copy), "a slot that was never written may hold NaN"
+            assert not ((plan.copied.items[:, 2] + plan.copied.items[:, 3]) % copying.block).any()
+            items += [(copy, *item) for item in plan.copied.items.tolist()]
+        for slots, first, count, table, start, end, part in items:
             self.num_reads += end - start
             for token in range(first, first + count):
                 span = range(start, min(end, len(texts[token])))
                 assert span, "a softmax over nothing"
-                seen[token] += [self.keys[self.table[table + position]] for position in span]
+                seen[token] += [self.keys[slots[table + position]] for position in span]
                 parts[token].append(part)
         next_part = len(texts)
         for token, (text, (*_, first_part, num_parts, _)) in enumerate(zip(texts, plan.tokens.tolist(), strict=True)):

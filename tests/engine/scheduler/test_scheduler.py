@@ -10,9 +10,9 @@ import pytest
 from batchgen.engine.constraints.grammars import Grammars
 from batchgen.engine.loop import Loop
 from batchgen.engine.request import Finish, Sampling
-from batchgen.engine.scheduler import admission, items, radix, running, snapshots
+from batchgen.engine.scheduler import admission, items, pieces, radix, running, snapshots
 from batchgen.engine.scheduler.states import SAMPLE_STRIDE
-from batchgen.engine.step import Costs, Limits
+from batchgen.engine.step import Copying, Costs, Limits
 from tests.engine.drive import generate, make_requests, unpack
 from tests.engine.scheduler.checking_device import CheckingDevice, fingerprint, next_token
 
@@ -35,7 +35,8 @@ ROOMY = Limits(
 @pytest.fixture(autouse=True)
 def short_spans(monkeypatch):
     monkeypatch.setattr(items, "MIN_SHARED", 2)
-    monkeypatch.setattr(items, "MIN_PIECE", 4)
+    monkeypatch.setattr(pieces, "MIN_PIECE", 2)
+    monkeypatch.setattr(pieces, "ITEM_COST", 1)
     monkeypatch.setattr(running, "HEADROOM", 2)
     monkeypatch.setattr(snapshots, "WORTH_A_SNAPSHOT", 2)
 
@@ -112,6 +113,7 @@ def test_every_sample_ends_rightly_and_no_slot_is_lost_or_owned_twice(seed, monk
         max_parts=rng.choice([4, 200]),
         speculate=seed < 120 and rng.random() < 0.6,
         num_snapshots=0 if seed < 120 else rng.choice([2, 5, 50]),
+        copying=Copying(2, 3, 40 + seed % 2 * 400, block=2) if seed % 3 == 0 else None,
     )
     loop = make_loop(limits, rng.choice([None, 300]))
     if rng.random() < 0.5:  # a forecast that is always wrong, for the sake of preemption
@@ -165,6 +167,15 @@ def test_a_shared_prefix_is_read_once_for_a_tile_of_rows():
     before = loop.device.num_reads
     generate(loop, [[0] * 100 + [last] for last in range(11, 19)], Sampling(1))
     assert loop.device.num_reads - before == 100 + 8
+
+
+@pytest.mark.parametrize("tiles", [1, 5, 7, 12, 13, 120])
+def test_a_long_span_is_split_until_its_items_fill_their_rounds(tiles, monkeypatch):
+    monkeypatch.undo()
+    keys = np.array([4000])
+    items = tiles * pieces.count_pieces(np.array([tiles]), keys, keys, parallel_items=12).item()
+    assert items / 12 / np.ceil(items / 12) > 0.8
+    assert items == tiles or tiles % 12
 
 
 def test_known_lengths_are_never_preempted_and_unknown_ones_fill_the_memory():
