@@ -56,7 +56,7 @@ class Committed:
         if not self._parts:
             raise BatchgenError(f"{self.name} has no results yet.")
         records = list(self.manifest.inputs.values())
-        finished = Finished(self._store, self._parts, retry_errors=False)
+        finished = Finished(self._store, self.manifest, self._parts, retry_errors=False)
         self.files = find_run_inputs([r for r in records if finished.has_any(r.source)], moved_inputs, output)
         _check_target(target, locate(output), self.files)
         self.generated = generated_fields(read_schema(self._store, self._parts[0]))

@@ -23,7 +23,8 @@ Keys = dict[str, NDArray[np.int64]]  # packed keys by source
 class Finished:
     """The results that were committed when the run began. With `retry_errors`, error rows do not count."""
 
-    def __init__(self, store: Store, parts: Sequence[str], retry_errors: bool) -> None:
+    def __init__(self, store: Store, manifest: Manifest, parts: Sequence[str], retry_errors: bool) -> None:
+        self.job_id = manifest.job_id
         self.footers: dict[str, Footer] = {}
         self._retried_parts: list[str] = []
         done: dict[str, list[NDArray[np.int64]]] = defaultdict(list)
@@ -31,6 +32,7 @@ class Finished:
 
         scans = in_parallel(lambda name: _scan(store, name, retry_errors), parts)
         for name, (footer, done_keys, failed_keys) in zip(parts, scans, strict=True):
+            manifest.refuse_stray(name, footer.job_id)
             self.footers[name] = footer
             for source, keys in done_keys.items():
                 done[source].append(keys)

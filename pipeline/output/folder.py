@@ -121,7 +121,7 @@ def open_output(
             unless_refused.callback(lambda: claim.release(seconds=0.5 if stopping() else 5.0))
             has_peers = meet_peers(store, claim, shard, overwrite)
             manifest, parts = _prepare(store, claim, overwrite, has_peers)
-            scan = functools.cache(lambda: Finished(store, parts, retry_errors))  # slow, so seldom within the turn
+            scan = functools.cache(lambda: Finished(store, manifest, parts, retry_errors))  # slow, so seldom in turn
 
             def has_results(source: str) -> bool:
                 if has_peers and not scan().has_any(source):

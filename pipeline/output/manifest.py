@@ -7,6 +7,7 @@ created exclusively and never changed, so when two runs add one at once, the los
 import base64
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -15,7 +16,7 @@ import pyarrow as pa
 
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.input.identity import same_contents
-from batchgen.pipeline.output.store import Check, Store, in_parallel
+from batchgen.pipeline.output.store import Check, MissingFile, Store, in_parallel
 from batchgen.pipeline.shard import WHOLE_JOB, Shard, all_shards
 
 FORMAT_VERSION = 1
@@ -37,6 +38,8 @@ class Manifest:
         """`check` comes before each new entry, and may raise to prevent it."""
         self._store, self._check = store, check
         self._entries = 0
+        # In every entry and part, and new whenever the folder starts afresh. The oldest folders have none.
+        self.job_id: str | None = secrets.token_hex(8)
         self.settings: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}  # settings that are known only once the model has loaded
         self.facts: dict[str, Any] = {}
@@ -60,6 +63,14 @@ class Manifest:
             if (results := known_sum([self.results(source, each) for each in all_shards(count)])) is not None:
                 return results
         return None
+
+    def refuse_stray(self, name: str, job_id: str | None) -> None:
+        """An upload to an object store cannot be cancelled, so it may arrive after the folder has started afresh."""
+        if job_id != self.job_id:
+            raise BatchgenError(
+                f"{self._store.name}/{name} belongs to another job, such as one that was still uploading when the "
+                "folder was emptied. Remove that file, and run the job's command again."
+            )
 
     def begin(
         self,
@@ -149,7 +160,7 @@ class Manifest:
 
     def _append(self, make_entry: Callable[[], dict[str, Any]]) -> None:
         while any((entry := make_entry()).values()):
-            data = json.dumps(entry, indent=1).encode()
+            data = json.dumps({**entry, "job_id": self.job_id}, indent=1).encode()
             if self._store.create(_entry_name(self._entries), data, self._check):
                 self._apply(data)
                 return
@@ -166,6 +177,9 @@ class Manifest:
             entry = json.loads(data)
             if not self.exists and entry["format"] > FORMAT_VERSION:
                 raise BatchgenError(f"{name} has format {entry['format']}, from a newer batchgen. Upgrade to open it.")
+            if not self.exists:
+                self.job_id = entry.get("job_id")
+            self.refuse_stray(_entry_name(self._entries), entry.get("job_id"))
             self.settings.update(entry.get("settings", {}))
             self.resolved.update(entry.get("resolved", {}))
             self.facts.update(entry.get("facts", {}))
@@ -195,6 +209,14 @@ def read_existing_manifest(store: Store) -> Manifest:
     if not manifest.exists:
         raise UsageError(f"{store.name} is not the output of a run: it has no {_entry_name(0)}.")
     return manifest
+
+
+def read_job_id(store: Store) -> str | None:
+    """Of the job that is in the folder now, if there is one."""
+    try:
+        return store.read_with(_entry_name(0), lambda file: json.load(file).get("job_id"))
+    except MissingFile:
+        return None
 
 
 def remove_manifest(store: Store) -> None:

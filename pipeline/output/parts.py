@@ -34,6 +34,7 @@ class Footer:
     run: str
     started: float  # when the run began to write, in seconds since the epoch
     committed: float
+    job_id: str | None  # as in the manifest
 
 
 def part_name(share: str, number: int) -> str:
@@ -76,7 +77,8 @@ def _footer(part: pq.ParquetFile) -> Footer:
     if text is None:
         raise ValueError("batchgen did not write it, or another program has rewritten it.")
     fields = json.loads(text)
-    return Footer(Totals(**fields["totals"]), fields["run"], fields["started"], fields["committed"])
+    totals = Totals(**fields["totals"])
+    return Footer(totals, fields["run"], fields["started"], fields["committed"], fields.get("job_id"))
 
 
 class PartEncoder:

@@ -45,6 +45,8 @@ def meet_peers(store: Store, claim: Claim, own: Shard, overwrite: bool) -> bool:
 
 def _take_next_name(store: Store, claim: Claim) -> None:
     """With an empty part. Until there is a schema, no run can have begun to write one."""
-    if (schema := Manifest(store).schema) is not None:
+    manifest = Manifest(store)
+    if (schema := manifest.schema) is not None:
         name, part = part_name(claim.share, next_part_number(list_parts(store), claim.share)), PartEncoder(schema)
-        store.create(name, part.finish(Footer(part.totals, claim.holder.run, started=0, committed=0)))
+        footer = Footer(part.totals, claim.holder.run, started=0, committed=0, job_id=manifest.job_id)
+        store.create(name, part.finish(footer))

@@ -47,6 +47,8 @@ def read_status(url: str | os.PathLike[str]) -> Status:
     parts = list_parts(store)
     footers = in_parallel(lambda name: read_footer(store, name), parts)
     manifest = read_existing_manifest(store)
+    for name, footer in zip(parts, footers, strict=True):
+        manifest.refuse_stray(name, footer.job_id)
     totals = sum((footer.totals for footer in footers), Totals())
     input_rows = known_sum([file.rows for file in manifest.inputs.values()])
     finished = totals.results == known_sum([manifest.results(source) for source in manifest.inputs])
@@ -68,7 +70,7 @@ def _unfinished(store: Store, parts: list[str], manifest: Manifest) -> list[int]
         return [0]
     from batchgen.pipeline.output.finished import Finished  # slow to import
 
-    finished = Finished(store, parts, retry_errors=False)
+    finished = Finished(store, manifest, parts, retry_errors=False)
     open_files = [source for source in manifest.inputs if manifest.results(source) != finished.results(source)]
     return [
         shard.index

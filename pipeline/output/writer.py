@@ -1,10 +1,12 @@
 """Turns a stream of result tables into committed parts, on a thread of its own."""
 
+import contextlib
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -13,9 +15,10 @@ import pyarrow.compute as pc
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater
 from batchgen.pipeline.output.claim import Claim, in_turn, taken_over
 from batchgen.pipeline.output.finished import Finished, replace_rows
-from batchgen.pipeline.output.parts import Footer, PartEncoder, next_part_number, part_name, read_part
+from batchgen.pipeline.output.manifest import read_job_id
+from batchgen.pipeline.output.parts import Footer, PartEncoder, next_part_number, part_name, read_footer, read_part
 from batchgen.pipeline.output.schema import conform
-from batchgen.pipeline.output.store import Store
+from batchgen.pipeline.output.store import MissingFile, Store
 
 # Sizes are before compression.
 ROW_GROUP_BYTES = 4 << 20
@@ -164,12 +167,13 @@ class _OpenParts:
 
     def _commit_new(self, part: PartEncoder) -> None:
         name = part_name(self._claim.share, self._number)
-        footer = Footer(part.totals, self._claim.holder.run, self._started, time.time())
+        footer = Footer(part.totals, self._claim.holder.run, self._started, time.time(), self._finished.job_id)
         data = part.finish(footer)
         # A run can lose its claim between the check and the write. Its successor then cancels the write or takes the
         # name, so no row is repeated.
         if not self._store.create(name, data, self._confirm):
             raise taken_over(self._store)
+        self._withdraw_if_stray(name)
         self._number += 1
         self._finished.footers[name] = footer
 
@@ -182,8 +186,22 @@ class _OpenParts:
                 old_footer, old = read_part(self._store, name)
                 part = PartEncoder(self._schema)
                 part.add(replace_rows(old, pa.concat_tables(tables)))
-                footer = Footer(part.totals, old_footer.run, old_footer.started, old_footer.committed)
+                footer = replace(old_footer, totals=part.totals)
                 data = part.finish(footer)
                 self._store.replace(name, data, self._confirm)
+            self._withdraw_if_stray(name)
             self._finished.footers[name] = footer
         self._replacing_bytes = 0
+
+    def _withdraw_if_stray(self, name: str) -> None:
+        """Our own readers refuse a part that arrived after the folder was emptied, but pandas would read it.
+
+        A lost claim is no reason to remove a part, since a successor in the same job may have counted its rows.
+        """
+        job_id = self._finished.job_id
+        if self._store.can_cancel_writes or read_job_id(self._store) == job_id:
+            return
+        with contextlib.suppress(MissingFile):
+            if read_footer(self._store, name).job_id == job_id:  # or it arrived in time, and the name is in use again
+                self._store.remove(name)
+        raise taken_over(self._store)

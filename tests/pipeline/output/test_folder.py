@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import shutil
@@ -13,9 +14,11 @@ import pytest
 
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater, UsageError
 from batchgen.pipeline.output import claim, writer
+from batchgen.pipeline.output.export import export_results
 from batchgen.pipeline.output.folder import open_output
 from batchgen.pipeline.output.manifest import InputRecord, Manifest
 from batchgen.pipeline.output.schema import input_names, result_schema
+from batchgen.pipeline.output.status import read_status
 from batchgen.pipeline.output.store import open_store
 from batchgen.pipeline.shard import WHOLE_JOB, Shard
 
@@ -175,6 +178,71 @@ def test_a_suspended_commit_never_lands_after_others_have_run(
     with pytest.raises(RunAgainLater, match="took it over"):
         output.record_rows({"a": 1})
     assert run(out).totals().results == 1
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    client, url = server.new_bucket(monkeypatch)
+    return client, f"{url}/out"
+
+
+@contextlib.contextmanager
+def held_upload(server, arrives_first=False):
+    """The next upload of a part hangs, before or after the store has taken it, until the second event is set."""
+    entered, proceed = threading.Event(), threading.Event()
+
+    def intercept(request, forward):
+        if request.method != "PUT" or "/part-" not in request.path or entered.is_set():
+            return forward()
+        answer = forward() if arrives_first else None
+        entered.set()
+        proceed.wait(60)
+        return answer or forward()
+
+    server.intercept = intercept
+    try:
+        yield entered, proceed
+    finally:
+        proceed.set()
+
+
+@pytest.mark.parametrize("change", ["overwrite", "removed"])
+@pytest.mark.parametrize("upload", ["new", "retry", "arrived"])
+def test_an_upload_leaves_nothing_in_a_bucket_that_started_afresh(server, bucket, monkeypatch, change, upload):
+    (client, out), shard = bucket, WHOLE_JOB if upload == "arrived" else Shard(1, 2)
+    if upload == "retry":
+        run(out, results([("a", 0, 0)], "error"), shard=shard)
+    with (
+        held_upload(server, arrives_first=upload == "arrived") as (entered, proceed),
+        pytest.raises(RunAgainLater, match="took it over"),
+        open_output(out, SETTINGS, INPUTS, shard=shard, retry_errors=True) as output,
+    ):
+        output.start_writing(SCHEMA, commit_every=0).add(results([("a", 0, 0)], output="old"))
+        assert entered.wait(60)
+        monkeypatch.setattr(claim, "EXPIRY_SECONDS", 0)
+        if change == "removed":
+            client.rm(out, recursive=True)
+        run(out, results([("a", 0, 0)], output="new"), overwrite=change == "overwrite")
+        proceed.set()
+    assert list(pd.read_parquet(out, storage_options={"use_listings_cache": False})["output"]) == ["new"]
+    assert run(out).totals().results == 1
+
+
+@pytest.mark.parametrize("name", ["part-0of1-000001.parquet", "_batchgen/manifest-000001.json"])
+def test_a_late_upload_of_a_run_that_then_died_is_refused_by_name(bucket, tmp_path, name):
+    client, out = bucket
+    run(out, results([("a", 0, 0)]))
+    run(out, results([("a", 1, 0)]))
+    with open_output(out, SETTINGS, INPUTS) as output:
+        output.record_rows({"a": 2})
+    late = client.cat_file(f"{out}/{name}")
+    run(out, results([("a", 0, 0), ("a", 1, 0)]), overwrite=True)
+    client.pipe_file(f"{out}/{name}", late)
+    for read in [run, read_status, lambda out: export_results(out, str(tmp_path / "all.jsonl"))]:
+        with pytest.raises(BatchgenError, match=f"{name} belongs to another job"):
+            read(out)
+    client.rm_file(f"{out}/{name}")
+    assert run(out).totals().results == 2
 
 
 def test_a_claim_in_a_folder_made_anew_is_not_the_old_one(tmp_path):
