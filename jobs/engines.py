@@ -13,7 +13,7 @@ from batchgen.jobs import worker
 from batchgen.jobs.dispatcher import EnginePool
 from batchgen.jobs.engine_process import EngineProcess
 from batchgen.jobs.plan import Plan
-from batchgen.jobs.ranks import start_ranks
+from batchgen.jobs.ranks import check_split, start_ranks
 from batchgen.jobs.ray_engines import ray_engines
 from batchgen.pipeline.errors import UsageError
 
@@ -21,6 +21,11 @@ from batchgen.pipeline.errors import UsageError
 def make_engines(plan: Plan, start: worker.StartEngine | None = None) -> EngineProcess:
     """Starts nothing yet."""
     options, engine, ranks = plan.options, plan.engine, plan.options.tensor_parallel
+    gpus = options.gpus if isinstance(options.gpus, int) else None
+    if gpus and gpus % ranks:
+        raise UsageError(f"--gpus {gpus} counts all GPUs, so it must be a multiple of --tensor-parallel {ranks}.")
+    if ranks > 1:
+        check_split(ranks, plan.model.config)
     start = partial(start_ranks, ranks) if ranks > 1 else start or worker.start_engine
     if options.gpus is None and options.ray is None:
         return EngineProcess(engine, start)
@@ -31,9 +36,6 @@ def make_engines(plan: Plan, start: worker.StartEngine | None = None) -> EngineP
         )
     if engine.device == "auto":
         engine = replace(engine, device="cuda")  # an engine that cannot see its GPU must not go on with the CPU
-    gpus = options.gpus if isinstance(options.gpus, int) else None
-    if gpus and gpus % ranks:
-        raise UsageError(f"--gpus {gpus} counts all GPUs, so it must be a multiple of --tensor-parallel {ranks}.")
     count = gpus and gpus // ranks
     if options.ray:
         if not importlib.util.find_spec("ray"):

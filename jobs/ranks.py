@@ -10,22 +10,29 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from batchgen.engine.model.families import beyond_fused
-from batchgen.engine.model.files import read_config
 from batchgen.engine.model.shape import Shape
 from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.jobs.engine_process import EngineProcess
+from batchgen.pipeline.errors import UsageError
 
 if TYPE_CHECKING:
     from batchgen.engine.loop import Loop
 
 
+def check_split(size: int, config: dict[str, Any]) -> None:
+    """Refuses a model that cannot be split, before any process starts."""
+    if reason := beyond_fused(config):
+        raise UsageError(f"--tensor-parallel needs the fused decoder, which does not take {reason}; leave it out")
+    shape = Shape.of(config)
+    try:
+        shape.split(size)
+    except EngineError as error:
+        raise UsageError(str(error)) from None
+
+
 def start_ranks(size: int, options: EngineOptions) -> "Loop":
     if sys.platform != "linux":
         raise EngineError("--tensor-parallel needs Linux")
-    # A model that cannot be split is refused once, not by every rank.
-    if reason := beyond_fused(config := read_config(options)):
-        raise EngineError(f"--tensor-parallel needs the fused decoder, which does not take {reason}; leave it out")
-    Shape.of(config).split(size)
     # A file with no name leaves nothing behind, however this process ends.
     place = f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}"
     others = [EngineProcess(options, partial(_start_rank, rank, size, place)) for rank in range(1, size)]

@@ -15,6 +15,7 @@ from batchgen.jobs.engine_process import EngineProcess
 from batchgen.jobs.ranks import start_ranks
 from tests.engine.drive import generate, make_requests, nested_prompts, unpack
 from tests.engine.tiny import save_tiny_model, start
+from tests.jobs.launch import Job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 PROMPTS = nested_prompts(np.random.default_rng(4), 95)
@@ -64,7 +65,8 @@ def test_a_dead_rank_ends_the_engine(tmp_path):
             generate_on(engine)
 
 
-def test_ranks_that_do_not_divide_the_heads_are_refused(tmp_path):
-    save_tiny_model(tmp_path)
-    with ranks(tmp_path, 3) as engine, pytest.raises(EngineError, match="does not divide a model with 4 heads"):
-        engine.wait_until_ready()
+def test_ranks_that_do_not_divide_the_heads_are_wrong_usage(tmp_path):
+    job = Job(tmp_path, rows=1)
+    save_tiny_model(job.model)
+    assert "does not divide a model with 4 heads" in job.run("--tensor-parallel", 3, code=2)
+    assert not job.output.exists()
