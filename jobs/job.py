@@ -51,7 +51,7 @@ def run_job(plan: Plan, engine: EngineProcess, console: Console, stop: Stop) -> 
         if job_input.unread:
             stop.may_hold_results = True
             _Run(plan, job_input, output, engine, console, summary).drive(stop)
-    summary.totals = output.totals()
+    summary.totals, summary.output_tokens = output.totals(), output.finished.new_output_tokens
     if not (summary.stopped or left_out or summary.totals.results or any(job_input.count().values())):
         raise BatchgenError("The input has no rows.")
     return summary

@@ -38,6 +38,7 @@ class Summary:
     totals: Totals = field(default_factory=Totals)  # of the whole output; the rest is of this run
     rows: int = 0
     results: int = 0
+    output_tokens: int = 0  # as `status` counts them; the engine's counter leaves out labels, which it only scores
     counters: Counters = field(default_factory=Counters)
     submitted: tuple[float | None, float | None] = None, None  # when the first and last requests were
     examples: list[Completion] = field(default_factory=list, repr=False)
@@ -66,7 +67,7 @@ class Summary:
             if self.stopped:  # prompts that were still waiting would pass for reused
                 prompts = f"{counters.computed_prompt_tokens:,} computed"
             lines.append(f"{'prompt tokens':<15}{prompts}")
-            lines.append(f"{'output tokens':<15}{counters.output_tokens:,}")
+            lines.append(f"{'output tokens':<15}{self.output_tokens:,}")
         if counters.drafted_tokens:
             accepted = counters.accepted_tokens / counters.drafted_tokens
             lines.append(f"{'drafts':<15}{counters.drafted_tokens:,} tokens, {accepted:.1%} accepted")

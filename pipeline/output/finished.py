@@ -26,6 +26,7 @@ class Finished:
     def __init__(self, store: Store, manifest: Manifest, parts: Sequence[str], retry_errors: bool) -> None:
         self.job_id = manifest.job_id
         self.footers: dict[str, Footer] = {}
+        self.new_output_tokens = 0  # that this run has committed
         self._retried_parts: list[str] = []
         done: dict[str, list[NDArray[np.int64]]] = defaultdict(list)
         failed: dict[str, list[NDArray[np.int64]]] = defaultdict(list)

@@ -176,6 +176,7 @@ class _OpenParts:
         self._withdraw_if_stray(name)
         self._number += 1
         self._finished.footers[name] = footer
+        self._finished.new_output_tokens += footer.totals.output_tokens
 
     def _commit_replacements(self) -> None:
         """Swaps each part for one with the same keys, so that a row has exactly one result at every moment."""
@@ -191,6 +192,7 @@ class _OpenParts:
                 self._store.replace(name, data, self._confirm)
             self._withdraw_if_stray(name)
             self._finished.footers[name] = footer
+            self._finished.new_output_tokens += footer.totals.output_tokens - old_footer.totals.output_tokens
         self._replacing_bytes = 0
 
     def _withdraw_if_stray(self, name: str) -> None:

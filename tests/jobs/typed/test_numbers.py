@@ -179,3 +179,10 @@ def test_a_text_to_embed_is_prepared_as_the_model_says(rows_of, tiny, tmp_path):
 def test_other_pooling_is_refused_by_name(real, tiny, tmp_path, pooling, modules, named):
     outcome = real("embed", save_pooling(tiny, tmp_path / "model", pooling, modules), [{"prompt": "a"}])
     assert outcome.code == 2 and named in outcome.text and not outcome.output.exists()
+
+
+def test_the_summary_counts_the_tokens_of_the_labels_that_this_run_chose(real, tiny):
+    records, options = [{"prompt": PROMPT}] * 3, ("--choices", "yes,no way")
+    before = sum(real("run", tiny.folder, records, *options, "--limit", 1).column("output_tokens"))
+    rest = real("run", tiny.folder, records, *options)
+    assert before and f"output tokens  {sum(rest.column('output_tokens')) - before}\n" in rest.text
