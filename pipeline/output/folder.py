@@ -25,7 +25,7 @@ import pyarrow as pa
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater, UsageError
 from batchgen.pipeline.output.claim import Claim, in_turn
 from batchgen.pipeline.output.finished import Finished
-from batchgen.pipeline.output.manifest import STATE_FOLDER, InputRecord, Manifest, remove_manifest
+from batchgen.pipeline.output.manifest import START_AGAIN, STATE_FOLDER, InputRecord, Manifest, remove_manifest
 from batchgen.pipeline.output.parts import Totals, list_parts
 from batchgen.pipeline.output.peers import meet_peers
 from batchgen.pipeline.output.store import MissingFile, Store, in_parallel, open_store
@@ -159,7 +159,7 @@ def _prepare(store: Store, claim: Claim, overwrite: bool, has_peers: bool) -> tu
         if parts and not manifest.exists:
             raise BatchgenError(
                 f"{store.name} holds results, but {STATE_FOLDER}/manifest.json is missing. "
-                "Restore it, or start again with --overwrite."
+                f"Restore it, or {START_AGAIN}."
             )
         if parts or has_peers:
             return manifest, parts

@@ -21,6 +21,7 @@ from batchgen.pipeline.shard import WHOLE_JOB, Shard, all_shards
 
 FORMAT_VERSION = 1
 STATE_FOLDER = "_batchgen"  # Parquet readers skip names that start with an underscore
+START_AGAIN = "start again with --overwrite (with --shard, remove the folder instead)"
 _ENTRY = re.compile(r"manifest(?:-(\d{6,}))?\.json")
 
 
@@ -155,7 +156,7 @@ class Manifest:
             raise UsageError(
                 f"{self._store.name} holds results of a different job:\n"
                 + "".join(f"  {line}\n" for line in lines)
-                + f"{advice}Undo the change to resume, choose another output with -o, or start again with --overwrite."
+                + f"{advice}Undo the change to resume, choose another output with -o, or {START_AGAIN}."
             )
 
     def _append(self, make_entry: Callable[[], dict[str, Any]]) -> None:
@@ -195,7 +196,7 @@ class Manifest:
                 order = [name for source in self.inputs for name in [*before.get(source, []), source]]
                 self.inputs = {source: self.inputs[source] for source in order}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BatchgenError(f"{name} is damaged ({error}). Restore it, or start again with --overwrite.") from None
+            raise BatchgenError(f"{name} is damaged ({error}). Restore it, or {START_AGAIN}.") from None
         self._entries += 1
 
 
