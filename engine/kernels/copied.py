@@ -59,7 +59,8 @@ def _attend_to_copies(
             decay = tl.exp2(peak - new_peak)
             total, peak = total * decay + tl.sum(weights, 1), new_peak
             v = value_blocks.load([(block + 1) * DIM, 0]).T
-            acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
+            # A product in FP8 sums in about 14 bits. Carried on through a long span, it would lose the later keys.
+            acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], max_num_imprecise_acc=BLOCK)
 
         is_query = lanes < num_tokens * GROUP
         tl.store(log_sums + out, peak + tl.log2(total), is_query)

@@ -200,6 +200,18 @@ def test_attention_to_copies(heads):
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_long_copy_loses_none_of_its_keys():
+    heads, keys = Heads(8, 2, 128, 0.02), 1 << 16
+    batch, items = make_batch([keys] * 16, num_slots=keys), [(0, 16, 0, 0, keys, OWN_PART)]
+    cache, q = (randn(keys, 2, 2, 128) + 0.5).to(FP8), randn(16, 8, 128)
+    copies = Copies(ints(range(keys)), ints(items), ints([keys, 1]), cache.new_empty(keys // 64, 2, 2, 64, 128))
+    actual, expected = make_parts(batch, heads), make_parts(batch, heads)
+    for module, parts in ((kernels, actual), (twins, expected)):
+        module.attend_to_copies(q, cache, batch, parts, heads, gpu_tile(heads, 2, 1), copies)
+    assert_close(actual.values, expected.values)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
 @pytest.mark.parametrize("heads", [Heads(8, 2, 128, 0.1), Heads(9, 3, 64, 0.1)])
 def test_flashinfer_chunks(heads):
     pytest.importorskip("flashinfer")
