@@ -64,7 +64,6 @@ def expect_more(loop: "Loop", more: bool) -> None:
 
 def reset(loop: "Loop") -> None:
     loop.reset()
-    gc.collect()  # the old tree, now and not in the middle of the next job
 
 
 def load_weights(loop: "Loop", folder: str) -> str | None:
@@ -92,7 +91,7 @@ def main(descriptor: str) -> None:
         start, options = commands.get()
         loop = start(options)
         gc.freeze()  # a full collection of torch's objects would stall the GPU for tens of milliseconds
-        gc.set_threshold(1_000_000)  # more objects than the rows and the tree hold, which leave no cycles
+        gc.set_threshold(1_000_000)  # more objects than the rows and the tree hold; they need no collector
         reports.put(("ready", loop.info))
         _serve(loop, commands, reports)
     except EngineError as error:

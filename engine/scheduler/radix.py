@@ -8,7 +8,7 @@ from collections import OrderedDict
 from batchgen.engine.scheduler.runs import Run, common_length, new_run
 from batchgen.engine.scheduler.slots import SlotPool
 
-MAX_UNWANTED = 1 << 16  # nodes; with millions, each of Python's full garbage collections would stall the GPU
+MAX_UNWANTED = 1 << 16  # nodes; millions would take gigabytes, and make each visit a miss in the CPU's cache
 EMPTY = new_run()  # nodes can share it, since their runs are only ever replaced
 
 
@@ -164,6 +164,13 @@ class RadixTree:
         while (short := count - self.pool.num_free) > 0:
             self._evict(self._unwanted or self._wanted, short)
         return self.pool.take(count)
+
+    def dismantle(self) -> None:
+        """Parents and children point at each other, which would leave a dropped tree to the garbage collector."""
+        nodes = [self.root]
+        for node in nodes:
+            nodes += node.children.values()
+            node.children.clear()
 
     def _evict(self, idle: OrderedDict[Node, None], most: int) -> None:
         node = next(iter(idle))

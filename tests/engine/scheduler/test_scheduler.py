@@ -1,5 +1,6 @@
 """Seeded random jobs on a two-word vocabulary, where prompts and outputs collide all the time."""
 
+import gc
 import random
 from collections import Counter
 from dataclasses import replace
@@ -176,6 +177,19 @@ def test_a_long_span_is_split_until_its_items_fill_their_rounds(tiles, monkeypat
     items = tiles * pieces.count_pieces(np.array([tiles]), keys, keys, parallel_items=12).item()
     assert items / 12 / np.ceil(items / 12) > 0.8
     assert items == tiles or tiles % 12
+
+
+def test_a_reset_frees_the_tree_without_the_garbage_collector():
+    loop = make_loop(ROOMY)
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(each) is radix.Node for each in gc.get_objects())
+        generate(loop, random_prompts(random.Random(0), 30), Sampling(3))
+        loop.reset()
+        assert sum(type(each) is radix.Node for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
 
 
 def test_known_lengths_are_never_preempted_and_unknown_ones_fill_the_memory():
