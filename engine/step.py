@@ -138,6 +138,11 @@ class Limits:
     copying: Copying | None = None
     costs: Costs = Costs()
 
+    @property
+    def max_held(self) -> int:
+        """The most tokens of one row that fit the KV memory. A repeated last token takes a second slot."""
+        return self.num_slots - 1
+
 
 @dataclass(frozen=True)
 class Drafting:

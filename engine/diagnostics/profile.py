@@ -13,7 +13,7 @@ from batchgen.engine.runner.runner import Runner
 
 # By the kernel's name; the first that matches counts.
 KINDS = {
-    "attention": r"^_attend|^_merge|^_recur|^_convolve|^chunk_|flashinfer|PrefillWithKVCache",
+    "attention": r"^_attend|^_copy|^_merge|^_recur|^_convolve|^chunk_|flashinfer|PrefillWithKVCache",
     "matrix_products": r"^_gated_product|^_grouped_product|nvjet|gemm|gemv|cutlass|splitK",
     "sampling": r"^_sample|^_edit_logits|^_summarize_blocks|^_look_up",
     "small_kernels": r"",

@@ -110,7 +110,7 @@ class Collector:
     def _end(self, endings: Endings) -> None:
         running, rows = self._running, self._running.rows
         at = np.array(list(endings))
-        for row in at[(rows.watched[at] > 0) | (rows.max_length[at] == self._limits.num_slots - 1)].tolist():
+        for row in at[(rows.watched[at] > 0) | (rows.max_length[at] == self._limits.max_held)].tolist():
             sample = running.sample_at(row)
             self.watched.pop((sample.request_id, sample.number), None)
             if endings[row] == Finish.LENGTH:

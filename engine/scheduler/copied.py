@@ -10,7 +10,7 @@ from batchgen.engine.step import Copying, Ints, Longs
 def choose_copied(num_tokens: Longs, num_keys: Longs, copying: Copying | None) -> NDArray[np.bool_]:
     if not copying:
         return np.zeros(len(num_keys), bool)
-    worth = (num_tokens >= copying.min_tokens) & (num_keys >= copying.min_keys)
+    worth = (num_tokens >= copying.min_tokens) & (copying.min_keys <= num_keys) & (num_keys <= copying.max_keys)
     return worth & ((whole_blocks(num_keys, copying) * worth).cumsum() <= copying.max_keys)
 
 

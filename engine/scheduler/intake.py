@@ -22,7 +22,7 @@ class Intake:
         self._outbox = outbox
         self._counters = counters
         self._pending: deque[tuple[int, int, Run, Sampling, Sequence[int]]] = deque()  # as `_samples` takes them
-        self._max_held = limits.num_slots - 1  # a repeated last token takes a second slot
+        self._max_held = limits.max_held
 
     def __bool__(self) -> bool:
         return bool(self._pending)

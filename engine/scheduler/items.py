@@ -64,10 +64,11 @@ def plan_attention(queries: Queries, limits: Limits, min_chunk: int | None) -> W
 
     # Only positions before a row's first token can be split off: every query sees all of those.
     length = np.where(is_own, queries.first[spans.first_row], spans.end) - spans.start
-    pieces = count_pieces(num_tiles * ~is_copied, num_keys, length * ~is_copied, limits.parallel_items)
+    seen = num_keys - is_own * span_tokens // 2  # by the average tile
+    pieces = count_pieces(num_tiles * ~is_copied, seen, length * ~is_copied, limits.parallel_items)
     piece_length = length // pieces
     if copying and len(at := np.flatnonzero(is_copied & (length > 0))):
-        wanted = count_pieces(num_tiles * is_copied, num_keys, length * is_copied, limits.parallel_items)
+        wanted = count_pieces(num_tiles * is_copied, seen, length * is_copied, limits.parallel_items)
         piece_length[at] = whole_blocks(-(-length[at] // wanted[at]), copying)
         pieces[at] = -(-length[at] // piece_length[at])
     if ((pieces - is_own) * span_tokens).sum() > limits.max_parts:

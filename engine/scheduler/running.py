@@ -92,7 +92,7 @@ class Running:
     def _hand_to_tree(self, index: int, end: int) -> Node:
         """Put a row's tokens up to `end` in the tree, with the slots of those computed, and free its other slots."""
         rows, slots, old_leaf = self.rows, to_run(self.slots_of(index)), self.sample_at(index).leaf
-        leaf, _ = self.tree.insert(to_run(self.tokens.values[self.slots_of(index)[:end]]))
+        leaf, _ = self.tree.insert(to_run(self.tokens.values[to_ints(slots)[:end]]))
         computed = max(rows.length[index] - 1, old_leaf.end)
         self.tree.adopt(leaf, old_leaf, slots[old_leaf.end : computed])
         self.tree.pool.give(slots[rows.in_tree[index] : old_leaf.end])
