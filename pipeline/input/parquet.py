@@ -1,5 +1,6 @@
 """Reads a Parquet file in blocks of bounded size, however large its row groups are."""
 
+import contextlib
 from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import IO
@@ -32,15 +33,31 @@ def read_parquet(
     file: InputFile, raw: IO[bytes], sizes: Iterator[int], columns: Collection[str] | None, span: range | None
 ) -> Iterator[Block]:
     parquet = open_parquet(file, raw)
-    names = parquet.schema_arrow.names
+    index = pandas_index(parquet)
+    names = [*parquet.schema_arrow.names, *index]
     wanted = among(names, columns)
     if len(set(wanted)) < len(wanted):
         raise BatchgenError(f"{file.location.name} has two columns called {max(wanted, key=wanted.count)}.")
-    batches = _batches(parquet, wanted, range(parquet.metadata.num_rows) if span is None else span)
-    for group in _groups(batches, sizes):
+    span = range(parquet.metadata.num_rows) if span is None else span
+    stored, first = [name for name in wanted if name not in index], span.start
+    for group in _groups(_batches(parquet, stored, span), sizes):
         rows = sum(map(len, group))
-        arrays = {name: pa.concat_arrays([batch[name] for batch in group]) for name in wanted}
+        arrays = {name: pa.concat_arrays([batch[name] for batch in group]) for name in stored}
+        arrays |= {name: pa.array(index[name][first : first + rows], pa.int64()) for name in wanted if name in index}
+        first += rows
         yield Block(file.source, rows, arrays, names, file_bytes=file.size * rows / parquet.metadata.num_rows)
+
+
+def pandas_index(parquet: pq.ParquetFile) -> dict[str, range]:
+    """pandas stores a named index as a column, but one of evenly spaced integers only as a note in the footer."""
+    schema = parquet.schema_arrow
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # no such note
+        (note,) = schema.pandas_metadata["index_columns"]
+        name, values = note["name"], range(note["start"], note["stop"], note["step"])
+        # Arrow keeps the note when rows are filtered out, and pandas then ignores it too.
+        if isinstance(name, str) and not among(schema.names, [name]) and len(values) == parquet.metadata.num_rows:
+            return {name: values}
+    return {}
 
 
 def has_long_integers(parquet: pq.ParquetFile, name: str) -> bool:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from batchgen.pipeline.input.block import among, plain_name
 from batchgen.pipeline.input.files import InputFile, reading
 from batchgen.pipeline.input.jsonl import Chunk, count_records, parse_chunk, read_chunks
-from batchgen.pipeline.input.parquet import has_long_integers, is_parquet, open_parquet
+from batchgen.pipeline.input.parquet import has_long_integers, is_parquet, open_parquet, pandas_index
 from batchgen.pipeline.input.reading import BLOCK_BYTES, map_ahead
 from batchgen.pipeline.input.stream import check_unchanged, open_file
 from batchgen.pipeline.input.types import (
@@ -56,6 +56,7 @@ def survey_file(file: InputFile, columns: Sequence[str] | None = None, stored_by
             long = _under(
                 {name: paths for name, paths in integers.items() if paths and has_long_integers(parquet, name)}
             )
+            types |= dict.fromkeys(pandas_index(parquet), pa.int64())
             return Survey(parquet.metadata.num_rows, _select(types, columns), long)
         chunks = read_chunks(file, raw, itertools.repeat(int(min(BLOCK_BYTES, stored_bytes))))
         head = chunks if stored_bytes >= file.size else _head(chunks, stored_bytes)

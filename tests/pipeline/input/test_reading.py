@@ -1,12 +1,14 @@
 import functools
 import gzip
 import http.server
+import itertools
 import json
 import random
 import threading
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +16,7 @@ import pytest
 from batchgen.pipeline.errors import BatchgenError, RunAgainLater
 from batchgen.pipeline.input import jsonl, reading
 from batchgen.pipeline.input.files import find_inputs
+from batchgen.pipeline.input.parquet import read_parquet
 from batchgen.pipeline.input.reading import read_blocks
 from batchgen.pipeline.input.survey import survey_file
 
@@ -148,6 +151,21 @@ def test_parquet_text_that_is_not_utf8_is_one_error(write_input):
     first, error, last = read(write_input("in.parquet", pa.table({"prompt": prompts})), "prompt")
     assert (first, last) == ({"prompt": "fine"}, {"prompt": "also"})
     assert "row 1 of in.parquet" in error
+
+
+def test_a_pandas_index_that_is_only_in_the_footer_is_a_column(tmp_path):
+    path, frame = tmp_path / "in.parquet", pd.DataFrame({"prompt": ["a"] * 3000}, pd.RangeIndex(7, 6007, 2, name="id"))
+    frame.to_parquet(path, row_group_size=500)
+    assert pq.read_schema(path).names == ["prompt"]
+    assert read(path, "id") == [{"id": each} for each in frame.index]
+    assert survey_file(only_file(path)).types["id"] == pa.int64()
+    with path.open("rb") as raw:
+        blocks = list(read_parquet(only_file(path), raw, itertools.repeat(1), ["id"], range(700, 1900)))
+    assert len(blocks) > 1 and [each for block in blocks for each in block.values("id")] == list(frame.index[700:1900])
+
+    for without in [pq.read_table(path).slice(1), pa.Table.from_pandas(frame.reset_index(drop=True))]:
+        pq.write_table(without, path)
+        assert list(survey_file(only_file(path)).types) == ["prompt"]
 
 
 def test_over_two_gibibytes_in_one_column_of_one_row_group(tmp_path):
