@@ -39,8 +39,7 @@ class Manifest:
         """`check` comes before each new entry, and may raise to prevent it."""
         self._store, self._check = store, check
         self._entries = 0
-        # In every entry and part, and new whenever the folder starts afresh. The oldest folders have none.
-        self.job_id: str | None = secrets.token_hex(8)
+        self.job_id = secrets.token_hex(8)  # in every entry and part, and new whenever the folder starts afresh
         self.settings: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}  # settings that are known only once the model has loaded
         self.facts: dict[str, Any] = {}
@@ -65,7 +64,7 @@ class Manifest:
                 return results
         return None
 
-    def refuse_stray(self, name: str, job_id: str | None) -> None:
+    def refuse_stray(self, name: str, job_id: str) -> None:
         """An upload to an object store cannot be cancelled, so it may arrive after the folder has started afresh."""
         if job_id != self.job_id:
             raise BatchgenError(
@@ -179,8 +178,8 @@ class Manifest:
             if not self.exists and entry["format"] > FORMAT_VERSION:
                 raise BatchgenError(f"{name} has format {entry['format']}, from a newer batchgen. Upgrade to open it.")
             if not self.exists:
-                self.job_id = entry.get("job_id")
-            self.refuse_stray(_entry_name(self._entries), entry.get("job_id"))
+                self.job_id = entry["job_id"]
+            self.refuse_stray(_entry_name(self._entries), entry["job_id"])
             self.settings.update(entry.get("settings", {}))
             self.resolved.update(entry.get("resolved", {}))
             self.facts.update(entry.get("facts", {}))

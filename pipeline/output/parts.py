@@ -34,7 +34,7 @@ class Footer:
     run: str
     started: float  # when the run began to write, in seconds since the epoch
     committed: float
-    job_id: str | None  # as in the manifest
+    job_id: str  # as in the manifest
 
 
 def part_name(share: str, number: int) -> str:
@@ -78,7 +78,7 @@ def _footer(part: pq.ParquetFile) -> Footer:
         raise ValueError("batchgen did not write it, or another program has rewritten it.")
     fields = json.loads(text)
     totals = Totals(**fields["totals"])
-    return Footer(totals, fields["run"], fields["started"], fields["committed"], fields.get("job_id"))
+    return Footer(totals, fields["run"], fields["started"], fields["committed"], fields["job_id"])
 
 
 class PartEncoder:
