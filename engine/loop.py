@@ -14,15 +14,17 @@ class Loop:
         self.device = device
         self.info = info
         self.grammars = grammars
-        self.scheduler = Scheduler(device.limits, grammars)
-        self._in_flight: tuple[Ticket, Launched] | None = None
-        device.reset()
+        self._begin()
 
     def reset(self) -> None:
         """Drop all work, the cache and the counters."""
-        self.device.reset()
         self.scheduler.tree.dismantle()
-        self.scheduler, self._in_flight = Scheduler(self.device.limits, self.grammars), None
+        self._begin()
+
+    def _begin(self) -> None:
+        self.device.reset()
+        self.scheduler = Scheduler(self.device.limits, self.grammars)
+        self._in_flight: tuple[Ticket, Launched] | None = None
 
     @property
     def counters(self) -> Counters:

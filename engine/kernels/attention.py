@@ -32,6 +32,16 @@ def rounded_queries(q):
 
 
 @triton.jit
+def softmax_step(scores, scale, peak, total, LIFT: tl.constexpr):
+    """A block's weights, up to 2 ** LIFT; the factor for what was summed before; and the new peak and total."""
+    top = tl.max(scores, 1) * scale
+    new_peak = tl.maximum(peak, top - LIFT if LIFT else top)
+    weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
 def _low_bytes(pairs):
     return pairs.to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
 
@@ -92,11 +102,8 @@ def _attend_tile(
         if WINDOW > 0:
             scores = tl.where(keys[None, :] >= (earliest - block)[:, None], scores, -float("inf"))
         scores = tl.where(keys[None, :] < (limits - block)[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        weights, peak = weights.to(tl.float16 if IN_FP8 else q.dtype), new_peak
+        weights, decay, peak, total = softmax_step(scores, scale, peak, total, 0)
+        weights = weights.to(tl.float16 if IN_FP8 else q.dtype)
         if IN_PAIRS:
             acc = tl.dot(weights, _low_bytes(v), acc * decay[:, None])
             odd = tl.dot(weights, _low_bytes(v >> 8), odd * decay[:, None])

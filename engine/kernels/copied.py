@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchgen.engine.attention.heads import Heads
 from batchgen.engine.kernels.arguments import Batch, Copies, Parts, TileShape
-from batchgen.engine.kernels.attention import OWN, load_item, rounded_queries
+from batchgen.engine.kernels.attention import OWN, load_item, rounded_queries, softmax_step
 
 LIFT = tl.constexpr(8)  # the weights go up to 2 ** LIFT, so that FP8 keeps small ones
 
@@ -54,10 +54,7 @@ def _attend_to_copies(
             scores = tl.dot(q, key_blocks.load([block * BLOCK, 0]).T)
             if (nth + 1) * BLOCK > seen_by_all:
                 scores = tl.where(keys < (limits - nth * BLOCK)[:, None], scores, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * scales - LIFT)
-            weights = tl.exp2(scores * scales[:, None] - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            total, peak = total * decay + tl.sum(weights, 1), new_peak
+            weights, decay, peak, total = softmax_step(scores, scales, peak, total, LIFT)
             v = value_blocks.load([(block + 1) * DIM, 0]).T
             # A product in FP8 sums in about 14 bits. Carried on through a long span, it would lose the later keys.
             acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], max_num_imprecise_acc=BLOCK)

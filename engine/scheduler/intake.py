@@ -22,7 +22,6 @@ class Intake:
         self._outbox = outbox
         self._counters = counters
         self._pending: deque[tuple[int, int, Run, Sampling, Sequence[int]]] = deque()  # as `_samples` takes them
-        self._max_held = limits.max_held
 
     def __bool__(self) -> bool:
         return bool(self._pending)
@@ -53,7 +52,7 @@ class Intake:
             first = len(prompt) if sampling.pooling == "last" else 1
             prompt, forced = prompt[:first], [[*prompt[first:], 0]] * (max(numbers) + 1)
         leaf, new_tokens = self._tree.insert(prompt)
-        max_length = min(len(prompt) + sampling.max_tokens, self._limits.max_context, self._max_held)
+        max_length = min(len(prompt) + sampling.max_tokens, self._limits.max_context, self._limits.max_held)
         samples = [Sample(request_id, int(n), seed, sampling, leaf, len(prompt), max_length) for n in numbers]
         samples[0].new_tokens = new_tokens
         self._counters.prompt_tokens += len(prompt)
@@ -68,7 +67,7 @@ class Intake:
         if not limits.has_output_head and not sampling.pooling:
             return "the model's weights have no output head, so it can only embed; use a language model"
         length = prompt_length + (max(map(len, sampling.forced)) if sampling.forced else 1)
-        if length <= min(limits.max_context + bool(sampling.pooling), self._max_held):
+        if length <= min(limits.max_context + bool(sampling.pooling), limits.max_held):
             return None
         size = f"the prompt has {prompt_length} tokens"
         size += f" and its continuation {length - prompt_length}" if sampling.forced else ""

@@ -2,7 +2,7 @@
 
 with open_output(url, settings, inputs) as output:       # claims it; refuses a different job
     date = output.remember("date", today)                # the first run's value
-    todo = [file for file in inputs if not output.is_complete(file.source)]
+    unfinished = [file for file in inputs if not output.is_complete(file.source)]
     output.finished.counts(source, rows)                 # what to skip while reading
     output.record_rows({source: rows})                   # once files have been counted
     output.record_results({source: results})             # once they have been read to their end
