@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from batchgen.pipeline.cells import show
 from batchgen.pipeline.errors import UsageError
 from batchgen.pipeline.input.block import Block, plain_name
 from batchgen.pipeline.input.files import InputFile
@@ -145,7 +146,7 @@ class JobInput:
         def refuse(columns: list[str], advice: str) -> NoReturn:
             raise UsageError(
                 f"{file.location.name} has no column {' or '.join(f'`{name}`' for name in columns)}. "
-                f"Its columns are {', '.join(block.names[:20])}. {advice}"
+                f"Its columns are {', '.join(map(show, block.names[:20]))}. {advice}"
             )
 
         if wanted and not (options.takes_lines and may_hold_lines(names) and "body" in names) and lacks(wanted):

@@ -14,8 +14,8 @@ Column: TypeAlias = pa.Array | list[Any]
 
 
 def plain_name(name: str) -> str:
-    """Columns are looked up by this, so that `Prompt` is `prompt`."""
-    return name.strip().lower()
+    """Columns are looked up by this, so that `Prompt` is `prompt`. A CSV's first name often keeps its BOM."""
+    return name.removeprefix("\ufeff").strip().lower()
 
 
 def among(names: list[str], wanted: Collection[str] | None) -> list[str]:

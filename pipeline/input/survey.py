@@ -117,7 +117,7 @@ def _may_mention(chunk: Chunk, columns: Sequence[str]) -> bool:
     """Searching is many times faster than parsing."""
     if not all(re.fullmatch(r"\w+", name, re.ASCII) for name in columns):
         return True  # JSON has several ways to write such a name
-    pattern = rf'"\s*(?i:{"|".join(columns)})\s*"'
+    pattern = rf'(?i)"(?:\xef\xbb\xbf|\\ufeff)?\s*(?:{"|".join(columns)})\s*"'  # as `plain_name` reads it
     return pc.match_substring_regex(pa.scalar(chunk.data), pattern).as_py()
 
 

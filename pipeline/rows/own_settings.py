@@ -22,6 +22,7 @@ class SettingsReader:
     def __init__(self, model: Model, options: RowOptions) -> None:
         self._model, self._defaults = model, options.defaults
         self._columns, self._takes_lines = options.settings_from, options.takes_lines
+        self._names = list(map(plain_name, self._columns))
 
     def read(self, block: Block) -> tuple[list[Resolved], dict[int, list[Prompt]]]:
         """For each record, and by index the prompts of those that are OpenAI Batch lines."""
@@ -56,7 +57,7 @@ class SettingsReader:
         if own is None:
             error = f'`settings` must be an object such as {{"max_tokens": 8}}, not {show(cell)}'
             return Resolved(self._defaults, error)
-        pairs = (*zip(map(plain_name, self._columns), from_columns, strict=True), *own.items())
+        pairs = (*zip(self._names, from_columns, strict=True), *own.items())
         return self._resolve(self._defaults, {name: value for name, value in pairs if not is_unset(value)})
 
     def _of_line(self, line: BatchLine, defaults: Settings) -> Resolved:

@@ -53,7 +53,7 @@ def test_the_default_output_and_the_summary(command_line, write_input, shape_mod
         (["--sort-memory", "lots"], 2, "not a size"),
         (["--max-runtime", "1:30"], 2, "not a time"),
         (["--settings-from", "colour"], 2, "not one of the settings"),
-        (["--prompt-column", "text"], 2, "in.jsonl has no column `text`. Its columns are prompt_token_ids"),
+        (["--prompt-column", "text"], 2, "in.jsonl has no column `text`. Its columns are 'prompt_token_ids'"),
         (["--model", "./nowhere"], 2, "no model folder"),
         (["--model", "."], 2, "has no config.json"),
         (["--model", "awq"], 1, "quantised with awq are not supported"),

@@ -43,6 +43,24 @@ def test_shards_are_aligned_by_name(run_job, write_input, tmp_path):
     }
 
 
+@pytest.mark.parametrize("form", ["parquet", "escaped", "utf-8"])
+@pytest.mark.parametrize("first", ["id", "tag", "prompt_token_ids"])
+def test_a_byte_order_mark_in_a_name_makes_no_difference(run_job, command_line, write_input, tmp_path, form, first):
+    plain = {"id": 7, "tag": "x", "prompt_token_ids": [1]}
+    record = {"\ufeff" * (name == first) + name: value for name, value in plain.items()}
+    line = json.dumps(record, ensure_ascii=form == "escaped").encode()
+    path = write_input("in", pa.Table.from_pylist([record]) if form == "parquet" else line + b"\n")
+    (row,) = run_job(path, "--keep", "tag").rows
+    assert (row["id"], row["tag"], row["error"]) == (7, "x", None)
+    assert command_line("export", "out", "all.jsonl").code == 0
+    assert json.loads((tmp_path / "all.jsonl").read_text()).items() >= record.items()
+
+
+def test_a_missing_column_shows_what_is_invisible_in_the_others(run_job, write_input):
+    outcome = run_job(write_input("in.parquet", pa.table({"prompt\u200b": ["a"], "id": [1]})))
+    assert outcome.code == 2 and r"Its columns are 'prompt\u200b', 'id'." in outcome.text
+
+
 def test_json_values_keep_their_types(run_job, write_input):
     columns = {
         "id": [2**63 - 1, -1],

@@ -109,7 +109,7 @@ def test_wrong_arguments_say_what_to_do_and_leave_it_usable(engine, shape_model)
         ({"prompt": ["a"]}, {}, TypeError, "not dict"),
         ([{"prompt": object()}], {}, TypeError, "Row 0 .* no object"),
         (pd.DataFrame({"prompt": ["a", 1]}), {}, TypeError, "column `prompt`"),
-        ([{"text": "a"}], {}, usage, "no column `prompt`.* text"),
+        ([{"text": "a"}], {}, usage, "no column `prompt`.* 'text'"),
         ([[5]], {"max_token": 1}, TypeError, "Did you mean `max_tokens`"),
         ([[5]], {"dtype": "float16"}, TypeError, "batchgen.Engine"),
         ([[5]], {"overwrite": True}, TypeError, "batchgen.run"),

@@ -64,7 +64,7 @@ def test_a_rows_own_system_message_wins(rows_of, tiny):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--template", "{% if txet %}{{ text }}{% endif %}"], "has no column `txet`. Its columns are text"),
+        (["--template", "{% if txet %}{{ text }}{% endif %}"], "has no column `txet`. Its columns are 'text'"),
         (["--template", "{{ text }}", "--system", "{{ topic }}"], "--system needs it"),
         (["--template", "{text}"], "names no column"),
         (["--template", "{{ text"], "not valid Jinja"),
