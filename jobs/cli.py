@@ -34,6 +34,7 @@ class _Launch:
 
 
 @click.group(commands=[status, export, train_draft], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="batchgen")
 def batchgen() -> None:
     """Offline batch jobs for language models."""
 

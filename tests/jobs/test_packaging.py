@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def call(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def wheel(source):
@@ -60,6 +62,8 @@ def test_an_installed_copy_runs_the_sample_beside_a_users_own_modules(tmp_path, 
     (work / "jobs").mkdir(parents=True)
     for name in ["engine.py", "pipeline.py", "jobs/__init__.py"]:
         (work / name).write_text("raise SystemExit('a module of the user was imported')")
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert call(environment / "bin" / command[0], *command[1:], "--version", cwd=work).split()[-1] == version
     sample = ROOT / "sample_data" / "tickets.parquet"
     options = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--device", "cpu", "--limit", 3, "--max-tokens", 4]
     call(environment / "bin" / command[0], *command[1:], "run", sample, *options, cwd=work)
