@@ -3,8 +3,8 @@
     python -m batchgen.jobs.workloads OUT_DIR [--scale 3] [--seed 0] [--text-data FOLDER]
 
 Token workloads carry `prompt_token_ids` and run on a model shape with random
-weights. Text workloads carry `messages` and run on real weights. Rows come
-shuffled, as they do in a user's table.
+weights. Text workloads carry text and run on real weights. Rows come shuffled,
+as they do in a user's table.
 
 The text workloads are written only with --text-data, a folder that holds gsm8k_test.jsonl and gsm8k_train_2000.jsonl
 (the test set and the first 2,000 training problems of GSM8K, by OpenAI, MIT licence) and banking77_test.csv (the test
@@ -23,6 +23,17 @@ import numpy as np
 from numpy.random import Generator
 
 Row = dict[str, Any]
+
+MESSAGE_TASKS = (
+    "Write a helpful, detailed reply to this bank customer: {}",
+    'A customer of an online bank writes: "{}" Explain the likely causes and what they should do.',
+    "Write a help-centre article that answers: {}",
+)
+PROBLEM_TASKS = (
+    "Explain to a student how to think about this problem: {}",
+    "Write a short story based on this situation: {}",
+    "Write a lesson plan around this exercise: {}",
+)
 
 
 def length(rng: Generator, mean: int, spread: float = 0.6) -> int:
@@ -109,6 +120,11 @@ def read_jsonl(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
+def read_banking(data: Path) -> list[Row]:
+    with (data / "banking77_test.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def gsm8k(data: Path) -> Iterator[Row]:
     """The GSM8K test set, 8-shot, four samples a question."""
     shots = read_jsonl(data / "gsm8k_train_2000.jsonl")[:8]
@@ -128,8 +144,7 @@ def rewrite(data: Path) -> Iterator[Row]:
 
 def extract(data: Path) -> Iterator[Row]:
     """Banking77 messages to JSON under a schema."""
-    with (data / "banking77_test.csv").open(encoding="utf-8", newline="") as file:
-        items = list(csv.DictReader(file))
+    items = read_banking(data)
     intents = sorted({item["category"] for item in items})
     properties = {
         "intent": {"type": "string", "enum": intents},
@@ -140,6 +155,25 @@ def extract(data: Path) -> Iterator[Row]:
     system = "Describe the customer's message as JSON with intent, urgent and summary. Intents: " + ", ".join(intents)
     for item in items:
         yield text_row(system, item["text"], 128, json_schema=schema)
+
+
+def free_form(messages: list[Row], problems: list[Row]) -> Iterator[Row]:
+    prompts = [task.format(item["text"]) for item in messages for task in MESSAGE_TASKS]
+    prompts += [task.format(item["question"]) for item in problems for task in PROBLEM_TASKS]
+    return ({"prompt": prompt, "settings": {"max_tokens": 512, "temperature": 0.0}} for prompt in prompts)
+
+
+def answers(data: Path) -> Iterator[Row]:
+    """Free-form writing on every fourth Banking77 message, and on 600 GSM8K problems."""
+    return free_form(read_banking(data)[::4], read_jsonl(data / "gsm8k_test.jsonl")[:600])
+
+
+def other_answers(data: Path) -> Iterator[Row]:
+    """The same tasks on other messages and problems, for training a draft head."""
+    messages = read_banking(data)
+    held_out = {item["text"] for item in messages[::4]}
+    others = [item for item in messages if item["text"] not in held_out]
+    return free_form(others, read_jsonl(data / "gsm8k_train_2000.jsonl"))
 
 
 def write(path: Path, rows: Iterator[Row], rng: Generator) -> None:
@@ -159,7 +193,7 @@ def main() -> None:
     for by_token, seed in seeds.items():
         rng = np.random.default_rng([args.seed, seed])
         write(args.out / f"{by_token.__name__}.jsonl", by_token(rng, args.scale), rng)
-    for by_text in (gsm8k, rewrite, extract) if args.text_data else ():
+    for by_text in (gsm8k, rewrite, extract, answers, other_answers) if args.text_data else ():
         try:
             write(args.out / f"{by_text.__name__}.jsonl", by_text(args.text_data), np.random.default_rng(args.seed))
         except FileNotFoundError as error:
