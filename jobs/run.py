@@ -32,11 +32,12 @@ def run(
     if not options.quiet:
         with contextlib.suppress(OSError):  # the exit code matters more than a reader that has gone
             click.echo("\n".join(["", *summary.lines(time.monotonic() - started)]))
+    elif causes := summary.errors.lines(3):
+        console.warn("\n".join([f"This run wrote error rows to {summary.output}:", *causes]))
     if summary.stopped:
         raise stop.error()
     if summary.files_left_out:
         raise RunAgainLater("Some input may still be being written. Run the same command again when it is complete.")
     if 0 < summary.totals.errors == summary.totals.results:  # a shard may own no rows
-        causes = summary.errors.lines(3) if options.quiet else []
-        raise BatchgenError("\n".join([f"No row succeeded. See the `error` column in {summary.output}.", *causes]))
+        raise BatchgenError(f"No row succeeded. See the `error` column in {summary.output}.")
     return summary

@@ -40,7 +40,6 @@ def test_the_default_output_and_the_summary(command_line, write_input, shape_mod
     assert "6 rows, 6 results, 1 errors, 5 cut off by length" in outcome.text
     assert "1 like my rows.jsonl row 5: `prompt_token_ids` is empty" in outcome.text
     assert f"batchgen export '{tmp_path}/my rows.out'" in outcome.text
-    assert command_line("run", path, "--model", shape_model, "--overwrite", "--quiet").text == ""
 
 
 @pytest.mark.parametrize(
@@ -150,6 +149,24 @@ def test_help_imports_nothing_slow():
     done = subprocess.run(command, env=standin.environment(), capture_output=True, text=True, check=True)
     modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--max-tokens" in done.stdout and "click" in modules and not modules & {"numpy", "pyarrow", "fsspec"}
+
+
+def test_a_quiet_run_speaks_only_of_its_new_error_rows(run_job, write_input):
+    assert run_job(write_input("in.jsonl", ROWS), "--quiet").text == ""
+    path = write_input("in.jsonl", [*ROWS, {"prompt_token_ids": [10**9]}])
+    first = run_job(path, "--quiet", "--overwrite")
+    assert first.code == 0 and "wrote error rows" in first.text and "1 like in.jsonl row 5" in first.text
+    assert run_job(path, "--quiet").text == ""
+
+
+def test_the_draft_head_s_workloads_share_no_prompt(write_input, tmp_path):
+    write_input("banking77_test.csv", b"text,category\n" + b"".join(b"card %d,lost\n" % (i % 7) for i in range(12)))
+    for name in ("test", "train_2000"):
+        write_input(f"gsm8k_{name}.jsonl", [{"question": f"What is {{{name}}}?"}])
+    timed, trained = (
+        {row["prompt"] for row in kind(tmp_path)} for kind in (workloads.answers, workloads.other_answers)
+    )
+    assert (len(timed), len(trained)) == (3 * 4, 3 * 5) and not timed & trained
 
 
 def test_the_token_workloads_are_valid_input(run_job, tmp_path):
