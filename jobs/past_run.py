@@ -15,7 +15,8 @@ from batchgen.jobs.options import Options
 from batchgen.jobs.plan import Plan, make_plan
 from batchgen.pipeline.errors import BatchgenError, UsageError
 from batchgen.pipeline.input.reading import read_blocks
-from batchgen.pipeline.output.export import find_run_inputs
+from batchgen.pipeline.locations import locate
+from batchgen.pipeline.output.export import check_target, find_run_inputs
 from batchgen.pipeline.output.manifest import read_existing_manifest
 from batchgen.pipeline.output.parts import Totals, list_parts, read_footer, read_part, read_schema
 from batchgen.pipeline.output.schema import KEY
@@ -47,7 +48,7 @@ class PastRun:
         self, output: str, model: str | None, moved_inputs: Sequence[str], trust_remote_code: bool = False
     ) -> None:
         """Refuses a run that cannot be read back, before anything large is loaded."""
-        self._store = open_store(output)
+        self._output, self._store = locate(output), open_store(output)
         self._manifest = read_existing_manifest(self._store)
         parts = list_parts(self._store)
         self._parts = [parts[index] for index in np.random.default_rng(0).permutation(len(parts))[:MAX_PARTS]]
@@ -55,14 +56,22 @@ class PastRun:
         settings = self._manifest.settings
         if settings.get("command") or settings.get("random-weights"):
             raise UsageError(f"{self._store.name} holds no text that a model's own weights generated.")
+        if option := next(filter(settings.get, ("json-schema", "regex", "choices")), None):
+            raise UsageError(f"{self._store.name} was run with --{option}. Such rows take no drafts, so need no head.")
         if self._totals.results == self._totals.errors:
             raise BatchgenError(f"{self._store.name} has no results to learn from yet.")
         self.plan = self._plan(model, trust_remote_code)
         self._files = find_run_inputs(list(self._manifest.inputs.values()), moved_inputs, output)
 
-    def texts(self, max_tokens: int) -> Iterator[tuple[Tokens, int]]:
-        """Each result's prompt and output as one, and the prompt's length. Of a larger run, a random share."""
-        wanted = self._sample(max_tokens)
+    def check_target(self, target: str) -> None:
+        check_target(locate(target), self._output, self._files)
+
+    def texts(self, max_tokens: int, padding: int = 0) -> Iterator[tuple[Tokens, int]]:
+        """Each result's prompt and output as one, and the prompt's length. Of a larger run, a random share.
+
+        Each counts as `padding` more tokens than it has.
+        """
+        wanted = self._sample(max_tokens, padding)
         maker = RowMaker(self.plan.model, self.plan.rows, datetime.fromisoformat(self._manifest.facts["date"]))
         reader = SettingsReader(self.plan.model, self.plan.rows)
         for file in (file for file in self._files if file.source in wanted):
@@ -93,11 +102,12 @@ class PastRun:
             raise UsageError(f"{name} is not the model that made {self._store.name}, or it has changed since.")
         return plan
 
-    def _sample(self, max_tokens: int) -> dict[str, dict[int, list[_Result]]]:
+    def _sample(self, max_tokens: int, padding: int) -> dict[str, dict[int, list[_Result]]]:
         """By source and row."""
         totals, generator = self._totals, np.random.default_rng(0)
         # The totals count a prompt once, and here each of its samples has a copy.
-        share = max_tokens / (totals.output_tokens + totals.prompt_tokens * totals.results / max(totals.rows, 1))
+        mean_prompt = totals.prompt_tokens / max(totals.rows, 1)
+        share = max_tokens / (totals.output_tokens + (mean_prompt + padding) * totals.results)
         has_ids = "output_token_ids" in read_schema(self._store, self._parts[0]).names
         text_columns = ["output_token_ids"] if has_ids else ["output", "reasoning", "tool_calls"]
         columns = [*KEY.names, "finish_reason", "prompt_tokens", "output_tokens", "choice_probs", *text_columns]
@@ -111,12 +121,15 @@ class PastRun:
                 table, left_out = plain, left_out + len(table) - len(plain)
             keys = (table[column].to_pylist() for column in (*KEY.names, "prompt_tokens"))
             for source, row, sample, prompt_length, tokens in zip(*keys, self._outputs(table), strict=True):
+                size = prompt_length + len(tokens) + padding
                 # A tokenizer may know tokens that its model lacks.
-                if prompt_length + len(tokens) <= room and tokens.max(initial=0) < self.plan.model.vocab_size:
-                    room -= prompt_length + len(tokens)
+                if size <= room and tokens.max(initial=0) < self.plan.model.vocab_size:
+                    room -= size
                     wanted[source][row].append(_Result(sample, prompt_length, tokens))
         if left_out > sum(map(len, wanted.values())):
-            raise UsageError("Results with reasoning or tool calls can be learnt only from a run with --token-ids.")
+            raise UsageError(
+                "Results with reasoning or tool calls need their ids. Run with --token-ids into a new folder."
+            )
         return wanted
 
     def _outputs(self, table: pa.Table) -> list[Tokens]:

@@ -15,7 +15,7 @@ from batchgen.pipeline.answers.thinking import Thoughts
 from batchgen.pipeline.errors import BatchgenError, RowError, UsageError
 from batchgen.pipeline.input.block import plain_name
 from batchgen.pipeline.model.chat import template_reads
-from batchgen.pipeline.model.files import Model
+from batchgen.pipeline.model.files import Model, check_folder_or_hub_name
 from batchgen.pipeline.output.overflow import Overflow
 from batchgen.pipeline.rows.prompt_cells import PromptOptions
 from batchgen.pipeline.rows.row import RowOptions
@@ -35,6 +35,8 @@ class Plan:
     @property
     def engine(self) -> EngineOptions:
         options = self.options
+        # A random model repeats itself, so drafts would fake a gain. It drafts only when told to.
+        may_draft = not options.random_weights or "speculate" in options.origins or bool(options.draft)
         return EngineOptions(
             model=self.model.name,
             revision=self.model.revision,
@@ -42,8 +44,7 @@ class Plan:
             dtype=options.dtype,
             max_context=self.rows.prompts.max_context,
             kv_tokens=options.kv_tokens,
-            # A random model repeats itself, so drafts would fake a gain. It drafts only when told to.
-            speculate=options.speculate == "auto" and (not options.random_weights or "speculate" in options.origins),
+            speculate=options.speculate == "auto" and may_draft,
             draft=options.draft and os.path.expanduser(options.draft),
             random_weights=options.random_weights,
             quantize=options.quantize,
@@ -120,6 +121,8 @@ def make_plan(options: Options, model: Model | None = None) -> Plan:
         }
         if "template" in templates and not templates["template"].columns:
             raise UsageError("--template names no column, so all prompts would be equal. Write one as {{ name }}.")
+        if options.draft:
+            check_folder_or_hub_name(options.draft, "draft")
         model = model or Model(options.model, options.revision, options.trust_remote_code)
         check_quantization(model.config)
         suggested = _suggested(model) if options.task == "generate" else {}

@@ -57,6 +57,7 @@ FAMILIES: dict[str, tuple[str, set[str], Config]] = {
 }
 ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel")  # the last two only embed
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
+ROPE_KEYS = {"llama3": {"low_freq_factor", "high_freq_factor"}}  # those that have no default
 
 
 def architecture_of(config: Config) -> str:
@@ -89,7 +90,7 @@ def layer_types(text: Config) -> list[str]:
 
 def check_takes_drafts(config: Config) -> None:
     if not beyond_fused(config) and "linear_attention" in layer_types(text_config(config)):
-        raise EngineError("--draft cannot be used with a hybrid model, whose state cannot take back a draft")
+        raise EngineError("a draft head cannot be used with a hybrid model, whose state cannot take back a draft")
 
 
 def beyond_fused(config: Config) -> str | None:
@@ -124,6 +125,7 @@ def beyond_fused(config: Config) -> str | None:
         features += [
             ("RoPE scaling", rope["rope_type"], ROPE_TYPES),
             ("LongRoPE", "long_factor" in rope, (False,)),  # Phi-3 has called it yarn too
+            ("missing RoPE settings", sorted(ROPE_KEYS.get(rope["rope_type"], set()) - rope.keys()), ([],)),
             ("RoPE mscale_all_dim", rope.get("mscale_all_dim"), (None, 0)),
             ("partial_rotary_factor", part, (part if "partial_rope" in traits else 1,)),
         ]

@@ -58,7 +58,7 @@ class Shape:
             kv_heads=text.get("num_key_value_heads") or heads,
             head_dim=head_dim,
             vocab=text["vocab_size"],
-            eps=text.get("rms_norm_eps", 1e-6),
+            eps=float(text.get("rms_norm_eps", 1e-6)),
             tied=text.get("tie_word_embeddings", False),
             score_scale=(text["query_pre_attn_scalar"] if "post_norms" in traits else head_dim) ** -0.5,
             window=text.get("sliding_window") or 0,

@@ -27,13 +27,13 @@ WRITES_AT_ONCE = 1 << 22  # bounds their memory on the device
 
 
 @contextmanager
-def device_errors() -> Iterator[None]:
+def device_errors(remedy: str = "lower --kv-tokens") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         if isinstance(error, torch.OutOfMemoryError):
-            advice = "stop other programs on it, lower --kv-tokens or use a smaller model"
+            advice = f"stop other programs on it, {remedy} or use a smaller model"
             raise EngineError(f"the GPU ran out of memory; {advice} ({cause})") from error
         raise EngineError(f"the device failed: {cause}") from error
 

@@ -36,11 +36,12 @@ class HeadConfig:
 def read_head_config(name: str, target_name: str, target: Config) -> HeadConfig:
     try:
         config = read_json(fetch(EngineOptions(name), ["config.json"]) / "config.json")
-        _check_verifier(config, target_name)
-        return parse_head_config(name, config, target)
+        head = parse_head_config(name, config, target)
+        _check_verifier(config, target_name)  # last, since its advice helps only a head that fits otherwise
+        return head
     except EngineError as error:
         raise EngineError(f"{name} cannot draft for {target_name}: {error}") from error
-    except (AttributeError, TypeError, ArithmeticError) as error:
+    except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
         raise EngineError(f"the config.json of the draft head {name} has a value of the wrong kind: {error}") from error
 
 
@@ -74,7 +75,7 @@ def parse_head_config(name: str, config: dict[str, Any], target: Config) -> Head
             raise EngineError(f"it was made for another model: its {key} is {own}, and the model's is {wanted}")
 
     is_eagle3 = kind == "eagle3" or "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
-    vocab = config.get("draft_vocab_size") or shape.vocab
+    vocab = int(config.get("draft_vocab_size") or shape.vocab)
     return HeadConfig(
         name=name,
         layer=layer,

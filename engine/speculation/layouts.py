@@ -1,7 +1,6 @@
 """Where each tensor of an EAGLE checkpoint goes in a Head. Names are those of speculators' EAGLE-3 layout."""
 
 import json
-import pickle
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -114,8 +113,11 @@ def _read_tensors(name: str) -> dict[str, Tensor]:
             stored = torch.load(path, map_location="cpu", weights_only=True)
         else:
             raise EngineError(f"the draft head {name} has neither {SINGLE} nor {PICKLED}")
-    except (SafetensorError, OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
-        cause = "they are not plain tensors" if isinstance(error, pickle.UnpicklingError | EOFError) else error
+    except EngineError:
+        raise
+    except Exception as error:  # torch's unpickler fails on other bytes in many ways
+        is_described = isinstance(error, SafetensorError | OSError | RuntimeError)
+        cause = error if is_described else "they are not plain tensors"
         raise EngineError(f"cannot read the weights of the draft head {name}: {cause}") from error
     if not isinstance(stored, dict) or not all(isinstance(tensor, Tensor) for tensor in stored.values()):
         raise EngineError(f"the {PICKLED} of the draft head {name} holds something other than named tensors")

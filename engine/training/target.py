@@ -19,12 +19,14 @@ from batchgen.engine.model.hosted.halves import Halves, decoder_layers, tapping
 from batchgen.engine.model.hosted.load import refusing
 from batchgen.engine.model.quantization import quantization_of
 from batchgen.engine.request import EngineError, EngineOptions
+from batchgen.engine.speculation.head_config import target_config
 from batchgen.engine.step import MAX_DRAFTS
 
 # Training is in bfloat16 on every device, so that the CPU's tests run the GPU's arithmetic.
 DTYPE = torch.bfloat16
 MAX_LENGTH = 8192  # of an example; the mask of the head's attention grows with its square
 MARGIN = MAX_DRAFTS + 1  # of padding after a batch's longest example, for the drafts that run past its end
+PADDING = MARGIN + 7  # the most that an example's width exceeds its length
 CPU_MEMORY = 2 << 30  # for the states
 
 
@@ -68,6 +70,8 @@ class Target:
         self.device, self._decoder, self._layers = device, halves.decoder, decoder_layers(halves.decoder)
         self.embedding: Tensor = model.get_input_embeddings().weight
         self.output: Tensor = model.get_output_embeddings().weight
+        if self.embedding.shape[1] != target_config(published)["hidden_size"]:
+            raise EngineError("a head cannot be trained for a model whose embedding is not as wide as its layers")
         self.norm = _last_norm(self._decoder, self.output[0])
         self.logit_scale = _logit_scale(halves, self.output)
         # An early layer tells the head which token came before, and the last one what the target was about to say.

@@ -33,6 +33,7 @@ class Model:
     def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         """Downloads what is small. The weights are the engine's business."""
         self.trust_remote_code = trust_remote_code
+        check_folder_or_hub_name(name, "model")
         path = Path(os.path.expanduser(name))
         if path.is_dir():
             if revision:
@@ -121,10 +122,13 @@ class Model:
             raise BatchgenError(f"Cannot read {self.folder / name}: {describe(error)}") from None
 
 
-def _download(name: str, revision: str | None, patterns: tuple[str, ...] = _SMALL_FILES) -> Path:
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(name):
-        raise UsageError(f"There is no model folder at {name}.")
+def check_folder_or_hub_name(name: str, kind: str) -> None:
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(name)
+    if is_path and not os.path.isdir(os.path.expanduser(name)):
+        raise UsageError(f"There is no {kind} folder at {name}.")
 
+
+def _download(name: str, revision: str | None, patterns: tuple[str, ...] = _SMALL_FILES) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
     from tqdm import tqdm

@@ -58,7 +58,7 @@ class Committed:
         records = list(self.manifest.inputs.values())
         finished = Finished(self._store, self.manifest, self._parts, retry_errors=False)
         self.files = find_run_inputs([r for r in records if finished.has_any(r.source)], moved_inputs, output)
-        _check_target(target, locate(output), self.files)
+        check_target(target, locate(output), self.files)
         self.generated = generated_fields(read_schema(self._store, self._parts[0]))
         self.totals = finished.totals()
         self.input_rows = sum(record.rows or 0 for record in records)  # of the files that a run has counted
@@ -90,7 +90,7 @@ def _holds_json(kind: pa.DataType) -> bool:
 def find_run_inputs(records: list[InputRecord], moved_inputs: Sequence[str], output: str) -> list[InputFile]:
     """The files that a run read, where it found them or among `moved_inputs`. One that has changed is refused."""
     moved = {file.source: file for file in find_inputs(moved_inputs, output).files}
-    hint = "Say where the run's input is with --input."
+    hint = "Say with --input where the run's files are, under the names that they had."
     try:
         files = [moved.get(record.source) or look_at(locate(record.location), record.source) for record in records]
     except BatchgenError as error:
@@ -102,7 +102,8 @@ def find_run_inputs(records: list[InputRecord], moved_inputs: Sequence[str], out
     return files
 
 
-def _check_target(target: Location, output: Location, files: list[InputFile]) -> None:
+def check_target(target: Location, output: Location, files: list[InputFile]) -> None:
+    """For anything that is made from a run's results."""
     if real_name(target).startswith(f"{real_name(output).rstrip('/')}/"):
         raise UsageError(f"{target.name} is inside the output folder, where it would be read as results.")
     if real_name(target) in {real_name(file.location) for file in files}:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from safetensors.torch import load_file, save_file
 from batchgen.engine.kernels import twins
 from batchgen.engine.kernels.arguments import Batch
 from batchgen.engine.model.decoder import finish_layer
-from batchgen.engine.request import EngineError
+from batchgen.engine.request import EngineError, EngineOptions
 from batchgen.engine.speculation.head_config import LAYER_IDS, read_head_config
 from batchgen.engine.speculation.layouts import load_head
+from batchgen.engine.start import start_engine
 from batchgen.engine.training.target import MARGIN, States
 from batchgen.engine.training.unroll import unroll
 from tests.engine.tiny import save_tiny_model, start
@@ -138,6 +140,9 @@ def test_eagle1_is_a_layer_of_transformers_without_its_first_norm(load, target, 
         ({}, {"num_hidden_layers": 2}, {}, "num_hidden_layers = 2"),
         ({}, {"layer_types": ["sliding_attention"]}, {}, "sliding_attention"),
         ({}, {"rope_parameters": {"rope_type": "dynamic"}}, {}, "dynamic"),
+        ({}, {"rope_parameters": {"rope_type": "llama3", "high_freq_factor": 4}}, {}, "low_freq_factor"),
+        ({}, {"rms_norm_eps": "small"}, {}, "wrong kind"),
+        ({"draft_vocab_size": "ten"}, {}, {}, "wrong kind"),
         ({"speculators_config": 3}, {}, {}, "wrong kind"),
         ({"fc_norm": True}, {}, {}, "lacks the tensor fc_norm.0.weight"),
         ({}, {}, {"input_norm.weight": torch.ones(48)}, "has the tensor input_norm.weight"),
@@ -162,8 +167,17 @@ def test_the_named_verifier_refuses_only_another_name_on_the_hub(load, target):
     assert all(load(WRITTEN / "plain", name) for name in ("mirror/Maker-Tiny", str(target[2])))
 
 
+def test_a_head_of_another_size_is_not_said_to_fit_a_folder(load, tmp_path):
+    config, stored = written("plain")
+    with pytest.raises(EngineError, match="its target_hidden_size is 32"):
+        load(write(tmp_path, config | {"target_hidden_size": 32}, stored), "maker/large")
+
+
 def test_weights_that_are_absent_or_no_plain_tensors_are_refused(load, tmp_path):
     weights = write(tmp_path, written("plain")[0], {"fc.weight": Path("an object")}, pickled=True) / "pytorch_model.bin"
+    with pytest.raises(EngineError, match="not plain tensors"):
+        load(tmp_path)
+    weights.write_text("hello world")
     with pytest.raises(EngineError, match="not plain tensors"):
         load(tmp_path)
     weights.unlink()
@@ -175,6 +189,8 @@ def test_the_engine_checks_the_head_before_its_own_weights_and_only_if_it_specul
     (tmp_path / "config.json").write_bytes((target[2] / "config.json").read_bytes())
     with pytest.raises(EngineError, match="num_hidden_layers = 8"):
         start(tmp_path, draft=str(target[2]))
+    with pytest.raises(EngineError, match="--tensor-parallel"):
+        start_engine(EngineOptions(str(tmp_path), draft=str(WRITTEN / "plain")), SimpleNamespace(size=2))
     assert start(target[2], draft=str(target[2]), speculate=False, kv_tokens=100).device.drafter is None
 
 

@@ -6,9 +6,9 @@ import os
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, OPTConfig
 
-from batchgen.engine.request import EngineOptions, Sampling
+from batchgen.engine.request import EngineError, EngineOptions, Sampling
 from batchgen.engine.training import train
 from batchgen.engine.training.target import Target
 from tests.engine.drive import generate
@@ -73,3 +73,10 @@ def test_training_measures_the_last_norm_and_the_scale_of_the_logits(tmp_path):
         target = Target(EngineOptions(str(tmp_path / name)), torch.device("cpu"))
         assert target.logit_scale == pytest.approx(scale, rel=0.02)
         assert torch.allclose(target.norm.float(), norm, rtol=0.02)
+
+
+def test_training_refuses_an_embedding_that_is_narrower_than_the_layers(tmp_path):
+    sizes = {"hidden_size": 32, "word_embed_proj_dim": 16, "ffn_dim": 32, "num_attention_heads": 2}
+    AutoModelForCausalLM.from_config(OPTConfig(vocab_size=96, num_hidden_layers=2, **sizes)).save_pretrained(tmp_path)
+    with pytest.raises(EngineError, match="not as wide as its layers"):
+        Target(EngineOptions(str(tmp_path)), torch.device("cpu"))

@@ -134,7 +134,7 @@ def test_gemma_scales_its_embedding_by_a_rounded_number(tmp_path):
     ("name", "options", "changes", "cause"),
     [
         ("gemma3", {"dtype": "float16"}, {}, "overflows in float16"),
-        ("qwen3_5", {"draft": "head"}, {}, "--draft cannot be used with a hybrid"),
+        ("qwen3_5", {"draft": "head"}, {}, "head cannot be used with a hybrid"),
         ("llama", {}, {"intermediate_size": 1 << 36}, "need at least .* GB.*--dtype bfloat16"),
         ("olmo2", {}, {"intermediate_size": 1 << 36}, "need at least .* GB.*--dtype bfloat16"),
     ],

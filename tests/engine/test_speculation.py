@@ -141,3 +141,13 @@ def test_drafts_grow_with_what_they_save_and_stop_where_they_do_not_pay():
     assert drafts(8, 2000, 100) == 0  # matrix products are the limit
     assert 0 < drafts(8, 2000, 2000) < drafts(8, 4, 100) == MAX_DRAFTS  # long contexts; the job's tail
     assert drafts(0, 4, 2000) == 0
+
+
+def test_a_head_that_never_matches_is_only_tried_now_and_then():
+    policy = DraftPolicy(replace(ROOMY, draft_item_tokens=16, costs=Costs(250, 0.002, 12, 0.05, 0.03)))
+    matches, drafted = np.zeros(300, np.int64), []
+    for _ in range(1000):
+        drafts, _ = policy.choose(matches, np.full(300, 400))
+        policy.observe(matches, drafts, np.zeros_like(drafts))
+        drafted.append(drafts.mean())
+    assert drafted[0] > 0 and 0 < np.mean(drafted[100:]) < 0.01

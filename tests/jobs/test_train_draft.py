@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -53,6 +54,13 @@ def test_a_trained_head_beats_lookup_by_what_it_reports(command_line, run_job, w
     assert with_head - 1 > 2 * (with_lookup - 1)
     assert with_head == pytest.approx(reported, abs=0.12)
 
+    write_input("unseen.jsonl", [{"prompt_token_ids": prompt} for prompt in prompts[900:903]])
+    options = "--model", "model", "--device", "cpu", "--max-tokens", LENGTH, "--kv-tokens", 4000, "--draft", "draft"
+    for weights in ((), ("--random-weights",)):
+        command = [sys.executable, "-m", "batchgen", "bench", "unseen.jsonl", "--json", *map(str, options), *weights]
+        report = subprocess.run(command, env=standin.environment(), capture_output=True, check=True).stdout
+        assert json.loads(report)["files"][0]["drafted_tokens"] > 0
+
 
 def test_prompts_are_made_again_and_outputs_tokenised_again(run_job, write_input, chat_model):
     tokenizer, questions = AutoTokenizer.from_pretrained(chat_model), ["Name a colour.", None, "Count to three."]
@@ -79,6 +87,30 @@ def test_a_large_run_is_sampled_evenly_within_the_room(run_job, write_input, sha
     found = [tuple(ids.tolist()) for ids, _ in PastRun("out", str(shape_model), ()).texts(1000)]
     assert set(found) <= results and 750 < sum(map(len, found)) <= 1000
     assert 0.3 < np.mean([ids[0] == ord("a") for ids in found]) < 0.7
+    assert 750 < sum(len(ids) + 15 for ids, _ in PastRun("out", str(shape_model), ()).texts(1000, padding=15)) <= 1000
+
+
+def test_one_shard_of_a_moved_input_is_read_back(run_job, write_input, shape_model, tmp_path):
+    write_input("in/a.jsonl", [{"prompt_token_ids": [5, 3 + row]} for row in range(20)])
+    rows = run_job("in", "--shard", "1/2", "--max-tokens", 3).rows
+    (tmp_path / "in").rename("moved")
+    found = [ids.tolist() for ids, _ in PastRun("out", str(shape_model), ["moved"]).texts(1000)]
+    assert len(found) == 10 and sorted(found) == sorted([5, 3 + r["row"], *r["output_token_ids"]] for r in rows)
+
+
+@pytest.mark.parametrize("option", [("--regex", "[a-z]+"), ("--json-schema", "schema.json")])
+def test_a_run_whose_rows_take_no_drafts_is_refused(run_job, write_input, chat_model, option):
+    write_input("schema.json", b'{"type": "string"}')
+    run_job(write_input("in.jsonl", [{"prompt": "Say something."}]), *option, model=chat_model)
+    with pytest.raises(BatchgenError, match=f"was run with {option[0]}"):
+        PastRun("out", str(chat_model), ())
+
+
+def test_a_misspelt_draft_folder_is_refused_before_anything_is_written(run_job, write_input, tmp_path):
+    source = write_input("in.jsonl", [{"prompt_token_ids": [5, 6]}])
+    for name in ("./nope", "in.jsonl"):
+        outcome = run_job(source, "--draft", name)
+        assert outcome.code == 2 and f"no draft folder at {name}" in outcome.text and not (tmp_path / "out").exists()
 
 
 def test_a_prompt_that_comes_out_differently_is_refused(run_job, write_input, shape_model, tmp_path):
@@ -109,6 +141,8 @@ def test_mistakes_are_refused_before_training(command_line, run_job, write_input
     assert "is not the model that made" in refused("out", "-o", "draft", "--model", other)
     for taken in ("model", "out", "in.jsonl"):
         assert "is not a draft head" in refused("out", "-o", taken, "--model", model)
+    assert "inside the output folder" in refused("out", "-o", "out/draft", "--model", model)
+    assert not (tmp_path / "out/draft").exists()
     assert "Cannot write" in refused("out", "-o", "in.jsonl/draft", "--model", model)
     source.rename("moved.jsonl")
     assert "--input" in refused("out", "-o", "draft", "--model", model)
