@@ -26,17 +26,22 @@ class SettingsReader:
 
     def read(self, block: Block) -> tuple[list[Resolved], dict[int, list[Prompt]]]:
         """For each record, and by index the prompts of those that are OpenAI Batch lines."""
-        resolved, prompts = self._own(block), {}
+        own = self._own(block)
+        resolved, prompts = list(own), {}
         if self._takes_lines and block.column("body") is not None:
+            known: dict[tuple[int, str], Resolved] = {}  # as a rule, lines differ only in their prompts
             records = zip(*map(block.objects, (*LINE_COLUMNS, *PROMPT_COLUMNS)), strict=True)
             for index, (custom_id, method, url, body, *others) in enumerate(records):
-                if (is_unset(url) and is_unset(body)) or not all(map(is_unset, others)) or resolved[index].error:
+                if (is_unset(url) and is_unset(body)) or not all(map(is_unset, others)) or own[index].error:
                     continue
                 try:
                     line = read_line(custom_id, method, url, body)
-                    resolved[index], prompts[index] = self._of_line(line, resolved[index].settings), _prompts(line)
+                    key = id(own[index]), repr((line.url, len(line.prompts), line.settings))
+                    if key not in known:
+                        known[key] = self._of_line(line, own[index].settings)
+                    resolved[index], prompts[index] = known[key], _prompts(line)
                 except RowError as error:
-                    resolved[index] = resolved[index]._replace(error=str(error))
+                    resolved[index] = own[index]._replace(error=str(error))
         return resolved, prompts
 
     def _own(self, block: Block) -> list[Resolved]:
