@@ -96,7 +96,7 @@ def test_pandas_reads_the_output_all_through_a_run(job):
 
 
 def test_a_folder_of_format_1_still_opens(tmp_path):
-    """Users have such folders, so once there is a release, a failure here is never fixed by changing the folder."""
+    """Users have such folders, so a failure here is never fixed by changing the folder."""
     job = Job(tmp_path, rows=3)
     shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True, copy_function=shutil.copy)
     for path in job.input.iterdir():
